@@ -1,0 +1,105 @@
+"""Scoring a policy on seeded episodes."""
+
+import re
+import time
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from uwcql.client import Policy, PolicyClient
+from uwcql.evaluator.environments import check_fit, choose_environment, import_environment, make_environment
+from uwcql.evaluator.rollout import roll_out
+from uwcql.evaluator.statistics import confidence_interval
+from uwcql.protos import defaults
+from uwcql.protos.card import normalized_score
+from uwcql.protos.errors import UwcqlError
+from uwcql.protos.policy_pb2 import Environment, ModelCard, ReferenceReturns
+from uwcql.protos.tensors import Floats
+
+MAX_EPISODES = 100_000
+# About one healthy step in a hundred lies above this.
+HIGH_UNCERTAINTY = 0.99
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """Intervals are 95% ones. Latency is that of one request, which holds a row for each running episode."""
+
+    env_id: str
+    seeds: list[int]
+    returns: list[float]
+    lengths: list[int]
+    mean_return: float
+    return_interval: tuple[float, float] | None
+    normalized_score: float | None
+    dataset_return: float
+    dataset_score: float | None
+    mean_uncertainty: float
+    high_uncertainty_share: float
+    latency_p50_ms: float
+    latency_p99_ms: float
+
+
+def evaluate(
+    policy: Policy, episodes: int = defaults.EVALUATION_EPISODES, env: str | None = None, seed: int = defaults.SEED
+) -> Evaluation:
+    """Run episodes with the seeds `seed`, `seed + 1`, ... as lanes of one stream."""
+    if not 1 <= episodes <= MAX_EPISODES or seed < 0:
+        raise UwcqlError(f"Episodes must be from 1 to {MAX_EPISODES}, and the seed 0 or more.")
+    card = policy.card
+    environment, references = environment_for(card, env)
+    seeds = list(range(seed, seed + episodes))
+    uncertainties: list[Floats] = []
+    latencies: list[float] = []
+
+    with policy.episode() as stream:
+
+        def choose(observations: Floats, lanes: list[int]) -> Floats:
+            started = time.perf_counter()
+            step = stream.act(observations, lanes)
+            latencies.append(time.perf_counter() - started)
+            uncertainties.append(step.uncertainty)
+            return step.action
+
+        outcomes = [(episode.total_reward, len(episode.rewards)) for episode in roll_out(environment, seeds, choose)]
+
+    returns = [total for total, _ in outcomes]
+    mean_return = float(np.mean(returns))
+    uncertainty = np.concatenate(uncertainties)
+    return Evaluation(
+        env_id=environment.id,
+        seeds=seeds,
+        returns=returns,
+        lengths=[length for _, length in outcomes],
+        mean_return=mean_return,
+        return_interval=confidence_interval(returns),
+        normalized_score=normalized_score(mean_return, references),
+        dataset_return=card.dataset.mean_return,
+        dataset_score=normalized_score(card.dataset.mean_return, references),
+        mean_uncertainty=float(uncertainty.mean()),
+        high_uncertainty_share=float((uncertainty > HIGH_UNCERTAINTY).mean()),
+        latency_p50_ms=1000 * float(np.percentile(latencies, 50)),
+        latency_p99_ms=1000 * float(np.percentile(latencies, 99)),
+    )
+
+
+def environment_for(card: ModelCard, env: str | None) -> tuple[Environment, ReferenceReturns]:
+    """The environment to run a policy in, checked to fit it: the one that the user named, or the card's."""
+    env_id = import_environment(env) if env else None
+    environment, references = choose_environment(env_id, card.environment, card.reference_returns)
+    if not environment.id:
+        raise UwcqlError("This policy was trained without an environment. Name one with --env.")
+    with make_environment(environment) as instance:
+        check_fit(instance, card, "this policy")
+    return environment, references
+
+
+def open_policy(target: str | Path) -> AbstractContextManager[Policy]:
+    """A client if `target` is HOST:PORT, and otherwise a policy file."""
+    if re.fullmatch(r".+:\d+", str(target)) and not Path(target).exists():
+        return PolicyClient(str(target))
+    from uwcql.serving import LocalPolicy  # a remote evaluation need not load onnxruntime
+
+    return nullcontext(LocalPolicy(target))

@@ -1,0 +1,71 @@
+"""The one rollout loop: evaluation, training's periodic scores and data collection all use it."""
+
+import copy
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from uwcql.evaluator.environments import Env, continuous_actions, make_environment, observation_layout
+from uwcql.protos.card import flatten_observation
+from uwcql.protos.errors import UwcqlError
+from uwcql.protos.policy_pb2 import Environment
+from uwcql.protos.tensors import Floats
+
+MAX_LANES = 32
+
+# Takes a row of observations for each running episode, and those episodes' numbers; returns their actions.
+ChooseActions = Callable[[Floats, list[int]], Floats]
+
+
+@dataclass
+class Trajectory:
+    """One episode. It has one observation more than it has actions."""
+
+    seed: int
+    observations: list[Any]
+    actions: list[Floats] = field(default_factory=list)
+    rewards: list[float] = field(default_factory=list)
+    terminated: bool = False
+    truncated: bool = False
+
+    @property
+    def total_reward(self) -> float:
+        return math.fsum(self.rewards)
+
+
+def roll_out(environment: Environment, seeds: Sequence[int], choose: ChooseActions) -> Iterator[Trajectory]:
+    """Yield one episode for each seed, in order. Up to `MAX_LANES` step together, with one `choose` for all."""
+    envs = [make_environment(environment) for _ in seeds[:MAX_LANES]]
+    try:
+        for first in range(0, len(seeds), MAX_LANES):
+            yield from _step_together(envs, seeds[first : first + MAX_LANES], first, choose)
+    finally:
+        for env in envs:
+            env.close()
+
+
+def _step_together(envs: list[Env], seeds: Sequence[int], first_lane: int, choose: ChooseActions) -> list[Trajectory]:
+    _, fields = observation_layout(envs[0].observation_space)
+    space = continuous_actions(envs[0].action_space)
+    # Observations are copied because an environment may return the same buffer at every step.
+    keep = copy.deepcopy if fields else np.array
+    episodes = [Trajectory(seed, [keep(env.reset(seed=seed)[0])]) for env, seed in zip(envs, seeds, strict=False)]
+    running = list(range(len(episodes)))
+    while running:
+        observations = np.array([flatten_observation(episodes[i].observations[-1], fields) for i in running])
+        actions = choose(observations, [first_lane + i for i in running])
+        # MuJoCo takes a NaN without complaint, and charges an out-of-range action its full control cost.
+        if not np.isfinite(actions).all():
+            raise UwcqlError("The policy gave an action that is not finite.")
+        actions = actions.reshape(-1, *space.shape).clip(space.low, space.high).astype(space.dtype)
+        for i, action in zip(running, actions, strict=True):
+            episode = episodes[i]
+            observation, reward, episode.terminated, episode.truncated, _ = envs[i].step(action)
+            episode.observations.append(keep(observation))
+            episode.actions.append(action)
+            episode.rewards.append(float(reward))
+        running = [i for i in running if not (episodes[i].terminated or episodes[i].truncated)]
+    return episodes

@@ -1,0 +1,21 @@
+"""Defaults and limits that several parts share. This imports nothing, so `uwcql --help` can show them quickly."""
+
+HOST = "127.0.0.1"
+PORT = 50051
+METRICS_PORT = 9464
+ADDRESS = f"{HOST}:{PORT}"
+TIMEOUT_SECONDS = 5.0
+
+POLICY_FILE = "policy.onnx"
+RUNS_FOLDER = "runs"
+BUILTIN_DATASET = "uwcql/halfcheetah-medium-v0"
+
+EVALUATION_EPISODES = 10
+COLLECTED_EPISODES = 100
+COLLECTED_DATASET = "collected-v0"
+ACTION_NOISE = 0.0
+SEED = 0
+
+MAX_ROWS = 16_384
+MAX_MESSAGE_BYTES = 32 * 2**20
+MAX_OPEN_EPISODES = 4096

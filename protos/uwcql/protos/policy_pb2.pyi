@@ -1,0 +1,175 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Tensor(_message.Message):
+    __slots__ = ("shape", "values")
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    values: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, shape: _Optional[_Iterable[int]] = ..., values: _Optional[_Iterable[float]] = ...) -> None: ...
+
+class Decisions(_message.Message):
+    __slots__ = ("action", "q_value", "q_variance", "novelty", "uncertainty")
+    ACTION_FIELD_NUMBER: _ClassVar[int]
+    Q_VALUE_FIELD_NUMBER: _ClassVar[int]
+    Q_VARIANCE_FIELD_NUMBER: _ClassVar[int]
+    NOVELTY_FIELD_NUMBER: _ClassVar[int]
+    UNCERTAINTY_FIELD_NUMBER: _ClassVar[int]
+    action: Tensor
+    q_value: _containers.RepeatedScalarFieldContainer[float]
+    q_variance: _containers.RepeatedScalarFieldContainer[float]
+    novelty: _containers.RepeatedScalarFieldContainer[float]
+    uncertainty: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, action: _Optional[_Union[Tensor, _Mapping]] = ..., q_value: _Optional[_Iterable[float]] = ..., q_variance: _Optional[_Iterable[float]] = ..., novelty: _Optional[_Iterable[float]] = ..., uncertainty: _Optional[_Iterable[float]] = ...) -> None: ...
+
+class ActRequest(_message.Message):
+    __slots__ = ("observation",)
+    OBSERVATION_FIELD_NUMBER: _ClassVar[int]
+    observation: Tensor
+    def __init__(self, observation: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+
+class ActResponse(_message.Message):
+    __slots__ = ("decisions",)
+    DECISIONS_FIELD_NUMBER: _ClassVar[int]
+    decisions: Decisions
+    def __init__(self, decisions: _Optional[_Union[Decisions, _Mapping]] = ...) -> None: ...
+
+class EpisodeRequest(_message.Message):
+    __slots__ = ("observation", "lanes")
+    OBSERVATION_FIELD_NUMBER: _ClassVar[int]
+    LANES_FIELD_NUMBER: _ClassVar[int]
+    observation: Tensor
+    lanes: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, observation: _Optional[_Union[Tensor, _Mapping]] = ..., lanes: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class EpisodeResponse(_message.Message):
+    __slots__ = ("decisions", "lanes")
+    DECISIONS_FIELD_NUMBER: _ClassVar[int]
+    LANES_FIELD_NUMBER: _ClassVar[int]
+    decisions: Decisions
+    lanes: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, decisions: _Optional[_Union[Decisions, _Mapping]] = ..., lanes: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class ScoreRequest(_message.Message):
+    __slots__ = ("observation", "proposed_action")
+    OBSERVATION_FIELD_NUMBER: _ClassVar[int]
+    PROPOSED_ACTION_FIELD_NUMBER: _ClassVar[int]
+    observation: Tensor
+    proposed_action: Tensor
+    def __init__(self, observation: _Optional[_Union[Tensor, _Mapping]] = ..., proposed_action: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+
+class ScoreResponse(_message.Message):
+    __slots__ = ("decisions",)
+    DECISIONS_FIELD_NUMBER: _ClassVar[int]
+    decisions: Decisions
+    def __init__(self, decisions: _Optional[_Union[Decisions, _Mapping]] = ...) -> None: ...
+
+class GetModelInfoRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class GetModelInfoResponse(_message.Message):
+    __slots__ = ("name", "card")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    CARD_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    card: ModelCard
+    def __init__(self, name: _Optional[str] = ..., card: _Optional[_Union[ModelCard, _Mapping]] = ...) -> None: ...
+
+class ModelCard(_message.Message):
+    __slots__ = ("format_version", "uwcql_version", "observation_size", "action_size", "action_low", "action_high", "observation_fields", "environment", "reference_returns", "dataset", "training", "uncertainty")
+    FORMAT_VERSION_FIELD_NUMBER: _ClassVar[int]
+    UWCQL_VERSION_FIELD_NUMBER: _ClassVar[int]
+    OBSERVATION_SIZE_FIELD_NUMBER: _ClassVar[int]
+    ACTION_SIZE_FIELD_NUMBER: _ClassVar[int]
+    ACTION_LOW_FIELD_NUMBER: _ClassVar[int]
+    ACTION_HIGH_FIELD_NUMBER: _ClassVar[int]
+    OBSERVATION_FIELDS_FIELD_NUMBER: _ClassVar[int]
+    ENVIRONMENT_FIELD_NUMBER: _ClassVar[int]
+    REFERENCE_RETURNS_FIELD_NUMBER: _ClassVar[int]
+    DATASET_FIELD_NUMBER: _ClassVar[int]
+    TRAINING_FIELD_NUMBER: _ClassVar[int]
+    UNCERTAINTY_FIELD_NUMBER: _ClassVar[int]
+    format_version: int
+    uwcql_version: str
+    observation_size: int
+    action_size: int
+    action_low: _containers.RepeatedScalarFieldContainer[float]
+    action_high: _containers.RepeatedScalarFieldContainer[float]
+    observation_fields: _containers.RepeatedCompositeFieldContainer[ObservationField]
+    environment: Environment
+    reference_returns: ReferenceReturns
+    dataset: DatasetSummary
+    training: TrainingSummary
+    uncertainty: UncertaintySummary
+    def __init__(self, format_version: _Optional[int] = ..., uwcql_version: _Optional[str] = ..., observation_size: _Optional[int] = ..., action_size: _Optional[int] = ..., action_low: _Optional[_Iterable[float]] = ..., action_high: _Optional[_Iterable[float]] = ..., observation_fields: _Optional[_Iterable[_Union[ObservationField, _Mapping]]] = ..., environment: _Optional[_Union[Environment, _Mapping]] = ..., reference_returns: _Optional[_Union[ReferenceReturns, _Mapping]] = ..., dataset: _Optional[_Union[DatasetSummary, _Mapping]] = ..., training: _Optional[_Union[TrainingSummary, _Mapping]] = ..., uncertainty: _Optional[_Union[UncertaintySummary, _Mapping]] = ...) -> None: ...
+
+class ObservationField(_message.Message):
+    __slots__ = ("path", "size")
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    path: _containers.RepeatedScalarFieldContainer[str]
+    size: int
+    def __init__(self, path: _Optional[_Iterable[str]] = ..., size: _Optional[int] = ...) -> None: ...
+
+class Environment(_message.Message):
+    __slots__ = ("id", "options_json", "max_episode_steps")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    OPTIONS_JSON_FIELD_NUMBER: _ClassVar[int]
+    MAX_EPISODE_STEPS_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    options_json: str
+    max_episode_steps: int
+    def __init__(self, id: _Optional[str] = ..., options_json: _Optional[str] = ..., max_episode_steps: _Optional[int] = ...) -> None: ...
+
+class ReferenceReturns(_message.Message):
+    __slots__ = ("random", "expert")
+    RANDOM_FIELD_NUMBER: _ClassVar[int]
+    EXPERT_FIELD_NUMBER: _ClassVar[int]
+    random: float
+    expert: float
+    def __init__(self, random: _Optional[float] = ..., expert: _Optional[float] = ...) -> None: ...
+
+class DatasetSummary(_message.Message):
+    __slots__ = ("name", "transitions", "episodes", "terminals", "mean_return", "checksum")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    TRANSITIONS_FIELD_NUMBER: _ClassVar[int]
+    EPISODES_FIELD_NUMBER: _ClassVar[int]
+    TERMINALS_FIELD_NUMBER: _ClassVar[int]
+    MEAN_RETURN_FIELD_NUMBER: _ClassVar[int]
+    CHECKSUM_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    transitions: int
+    episodes: int
+    terminals: int
+    mean_return: float
+    checksum: int
+    def __init__(self, name: _Optional[str] = ..., transitions: _Optional[int] = ..., episodes: _Optional[int] = ..., terminals: _Optional[int] = ..., mean_return: _Optional[float] = ..., checksum: _Optional[int] = ...) -> None: ...
+
+class TrainingSummary(_message.Message):
+    __slots__ = ("algorithm", "steps", "seed")
+    ALGORITHM_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    algorithm: str
+    steps: int
+    seed: int
+    def __init__(self, algorithm: _Optional[str] = ..., steps: _Optional[int] = ..., seed: _Optional[int] = ...) -> None: ...
+
+class UncertaintySummary(_message.Message):
+    __slots__ = ("novelty", "calibrated_on", "calibration_rows", "dropout_samples")
+    NOVELTY_FIELD_NUMBER: _ClassVar[int]
+    CALIBRATED_ON_FIELD_NUMBER: _ClassVar[int]
+    CALIBRATION_ROWS_FIELD_NUMBER: _ClassVar[int]
+    DROPOUT_SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    novelty: str
+    calibrated_on: str
+    calibration_rows: int
+    dropout_samples: int
+    def __init__(self, novelty: _Optional[str] = ..., calibrated_on: _Optional[str] = ..., calibration_rows: _Optional[int] = ..., dropout_samples: _Optional[int] = ...) -> None: ...

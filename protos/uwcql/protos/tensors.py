@@ -1,0 +1,33 @@
+"""NumPy arrays to and from the wire."""
+
+import math
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from uwcql.protos.errors import PolicyError, first_line
+from uwcql.protos.policy_pb2 import Tensor
+
+Floats = NDArray[np.float32]
+
+
+def as_floats(values: ArrayLike, name: str) -> Floats:
+    try:
+        return np.asarray(values, dtype=np.float32)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise PolicyError(f"The {name} is not an array of numbers: {first_line(error)}") from None
+
+
+def write_tensor(tensor: Tensor, array: Floats) -> None:
+    tensor.shape.extend(array.shape or (1,))
+    tensor.values.extend(array.ravel().tolist())  # protobuf takes a list five times faster than an array
+
+
+def read_tensor(tensor: Tensor, name: str) -> Floats:
+    values = np.asarray(tensor.values, dtype=np.float32)
+    if len(tensor.shape) > 2:
+        raise PolicyError(f"The {name} has {len(tensor.shape)} axes; send one row, or a batch of rows.")
+    shape = tensor.shape[:] or [values.size]
+    if math.prod(shape) != values.size:
+        raise PolicyError(f"The {name} has {values.size} values, which do not fill its shape {tuple(shape)}.")
+    return values.reshape(shape)

@@ -1,0 +1,64 @@
+"""The one record that every file format is read into."""
+
+import zlib
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from uwcql.protos.errors import UwcqlError
+from uwcql.protos.policy_pb2 import DatasetSummary, Environment, ObservationField, ReferenceReturns
+from uwcql.protos.tensors import Floats
+
+# Observation and action values in one dataset: 8 GB as float32, or 85 million HalfCheetah steps.
+MAX_VALUES = 2 * 10**9
+
+Flags = NDArray[np.bool_]
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """Transitions in episode order, in the environment's own units.
+
+    `terminals` marks the steps after which nothing more could be earned. An episode that met
+    a time limit has no such mark: its end shows only in `episode_lengths`.
+    """
+
+    name: str
+    observations: Floats
+    actions: Floats
+    rewards: Floats
+    next_observations: Floats
+    terminals: Flags
+    episode_lengths: NDArray[np.int64]
+    episode_returns: NDArray[np.float64]
+    environment: Environment = field(default_factory=Environment)
+    reference_returns: ReferenceReturns = field(default_factory=ReferenceReturns)
+    observation_fields: tuple[ObservationField, ...] = ()
+    action_bounds: tuple[Floats, Floats] | None = None
+
+    def summary(self) -> DatasetSummary:
+        checksum = 0
+        for array in (self.observations, self.actions, self.rewards, self.next_observations, self.terminals):
+            checksum = zlib.crc32(np.ascontiguousarray(array).data, checksum)
+        return DatasetSummary(
+            name=self.name,
+            transitions=len(self.rewards),
+            episodes=len(self.episode_returns),
+            terminals=int(self.terminals.sum()),
+            mean_return=float(self.episode_returns.mean()),
+            checksum=zlib.crc32(self.episode_lengths.data, checksum),
+        )
+
+
+def check_size(values: int) -> None:
+    if values > MAX_VALUES:
+        raise UwcqlError(f"it holds {values:,} observation and action values, and the limit is {MAX_VALUES:,}.")
+
+
+def check_finite(array: Floats, name: str) -> Floats:
+    if not np.isfinite(array).all():
+        row, *column = np.argwhere(~np.isfinite(array))[0].tolist()
+        place = f"row {row}, column {column[0]}" if column else f"row {row}"
+        raise UwcqlError(f"{name} has {array[row, *column]} at {place}. Repair or remove that step.")
+    return array

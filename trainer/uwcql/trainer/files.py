@@ -1,0 +1,21 @@
+"""Writing a file or folder so that a crash leaves the old one or the new one, never a part."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+@contextmanager
+def staged(destination: Path) -> Iterator[Path]:
+    """Yield a path to write a file or folder at; it becomes `destination` once the block succeeds."""
+    destination = destination.resolve()
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".partial-", dir=destination.parent) as folder:
+        path = Path(folder) / destination.name
+        yield path
+        for written in filter(Path.is_file, [path, *path.rglob("*")]):
+            with written.open("r+b") as file:
+                os.fsync(file.fileno())
+        path.replace(destination)
