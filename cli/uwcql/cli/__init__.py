@@ -1,0 +1,7 @@
+"""The `uwcql` command."""
+
+from uwcql.cli.commands import app
+
+
+def main() -> None:
+    app(prog_name="uwcql")

@@ -9,10 +9,12 @@ from typing import Any
 
 import gymnasium as gym
 import mujoco
+import numpy as np
 from gymnasium import spaces
 
 from uwcql.protos.errors import UwcqlError, first_line
 from uwcql.protos.policy_pb2 import Environment, ModelCard, ObservationField, ReferenceReturns
+from uwcql.protos.tensors import Floats
 
 logger = logging.getLogger(__name__)
 
@@ -78,9 +80,8 @@ def make_environment(environment: Environment) -> Env:
     mujoco.set_mju_user_warning(logger.debug)
     try:
         options = json.loads(environment.options_json or "{}")
-        for name, value in options.items():
-            if value != spec.kwargs.get(name) and not _is_plain(value):
-                raise ValueError(f"its recorded option {name}={value!r} could name a file or code")
+        if not is_plain(options):
+            raise ValueError(f"its recorded options {options} could name a file or code")
         limit = environment.max_episode_steps or spec.max_episode_steps or FALLBACK_EPISODE_STEPS
         with warnings.catch_warnings(action="ignore"):  # D4RL data needs v4, which Gymnasium calls out of date
             return gym.make(spec.id, max_episode_steps=limit, disable_env_checker=True, **options)
@@ -88,9 +89,10 @@ def make_environment(environment: Environment) -> Env:
         raise UwcqlError(f"Cannot make the environment {environment.id}: {first_line(error)}") from error
 
 
-def _is_plain(value: Any) -> bool:
+def is_plain(value: Any) -> bool:
+    """Whether JSON data holds only numbers and single words."""
     if isinstance(value, list | dict):
-        return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
+        return all(map(is_plain, value.values() if isinstance(value, dict) else value))
     return not isinstance(value, str) or bool(_PLAIN_TEXT.fullmatch(value))
 
 
@@ -118,6 +120,11 @@ def continuous_actions(space: spaces.Space[Any]) -> spaces.Box:
     if not isinstance(space, spaces.Box) or space.low.dtype.kind != "f":
         raise UwcqlError(f"The actions are {space}; uwcql needs continuous ones (a Box of floats).")
     return space
+
+
+def action_bounds(space: spaces.Space[Any]) -> tuple[Floats, Floats]:
+    box = continuous_actions(space)
+    return box.low.astype(np.float32).ravel(), box.high.astype(np.float32).ravel()
 
 
 def check_fit(env: Env, card: ModelCard, subject: str) -> None:

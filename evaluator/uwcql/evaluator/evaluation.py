@@ -46,8 +46,7 @@ def evaluate(
     policy: Policy, episodes: int = defaults.EVALUATION_EPISODES, env: str | None = None, seed: int = defaults.SEED
 ) -> Evaluation:
     """Run episodes with the seeds `seed`, `seed + 1`, ... as lanes of one stream."""
-    if not 1 <= episodes <= MAX_EPISODES or seed < 0:
-        raise UwcqlError(f"Episodes must be from 1 to {MAX_EPISODES}, and the seed 0 or more.")
+    check_episodes(episodes, seed)
     card = policy.card
     environment, references = environment_for(card, env)
     seeds = list(range(seed, seed + episodes))
@@ -83,6 +82,13 @@ def evaluate(
         latency_p50_ms=1000 * float(np.percentile(latencies, 50)),
         latency_p99_ms=1000 * float(np.percentile(latencies, 99)),
     )
+
+
+def check_episodes(episodes: int, seed: int) -> None:
+    if not 1 <= episodes <= MAX_EPISODES:
+        raise UwcqlError(f"The number of episodes must be from 1 to {MAX_EPISODES}, not {episodes}.")
+    if seed < 0:
+        raise UwcqlError(f"The seed must be 0 or more, not {seed}.")
 
 
 def environment_for(card: ModelCard, env: str | None) -> tuple[Environment, ReferenceReturns]:

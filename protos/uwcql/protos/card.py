@@ -42,12 +42,13 @@ def normalized_score(episode_return: float, references: ReferenceReturns) -> flo
     return 100 * (episode_return - references.random) / (references.expert - references.random)
 
 
-def flatten_observation(observation: Any, fields: Sequence[ObservationField], rows: int | None = None) -> Floats:
-    """Join a Dict or Tuple observation into one row, or into `rows` rows, in the order that a model card lists."""
-    shape = (-1,) if rows is None else (rows, -1)
-    if not fields:
-        return as_floats(observation, "observation").reshape(shape)
-    return np.concatenate([_entry(observation, field).reshape(shape) for field in fields], axis=-1)
+def flatten_observation(observation: Any, fields: Sequence[ObservationField], batch: bool = False) -> Floats:
+    """Make one row of an observation, joining the entries of a Dict or Tuple in the order that a model card lists.
+
+    With `batch`, each array has a first axis of rows, which is kept.
+    """
+    parts = [_entry(observation, field) for field in fields] if fields else [as_floats(observation, "observation")]
+    return np.concatenate([part.reshape(len(part), -1) if batch else part.ravel() for part in parts], axis=-1)
 
 
 def _entry(observation: Any, field: ObservationField) -> Floats:

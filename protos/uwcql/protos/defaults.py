@@ -10,6 +10,7 @@ POLICY_FILE = "policy.onnx"
 RUNS_FOLDER = "runs"
 BUILTIN_DATASET = "uwcql/halfcheetah-medium-v0"
 
+DEMO_STEPS = 12_000
 EVALUATION_EPISODES = 10
 COLLECTED_EPISODES = 100
 COLLECTED_DATASET = "collected-v0"

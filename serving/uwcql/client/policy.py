@@ -46,6 +46,7 @@ class Policy(Protocol):
 
 
 def observation_array(observation: Observation, policy: Policy) -> Floats:
+    """A dict stands for one row."""
     if isinstance(observation, Mapping):
         return flatten_observation(observation, policy.card.observation_fields)
     return as_floats(observation, "observation")

@@ -45,6 +45,8 @@ class PolicyServer:
         port: int = defaults.PORT,
         metrics_port: int = defaults.METRICS_PORT,
     ) -> None:
+        if not (0 <= port < 2**16 and 0 <= metrics_port < 2**16):
+            raise UwcqlError(f"Ports go from 0 to 65535, and these are {port} and {metrics_port}.")
         self.policy = LocalPolicy(policy_file)
         metrics = ModelMetrics(self.policy.name, self.policy.card)
         host = _resolve(host)

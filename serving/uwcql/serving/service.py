@@ -108,6 +108,6 @@ class PolicyService:
                 logger.exception("A request failed")
                 refusal = PolicyError("The server failed; its log has the cause.", "INTERNAL")
             self._metrics.count_error(refusal.code)
-            await context.abort(grpc.StatusCode[refusal.code], str(refusal))
+            return await context.abort(grpc.StatusCode[refusal.code], str(refusal))
 
         return guarded

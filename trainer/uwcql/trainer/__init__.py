@@ -1,0 +1,26 @@
+"""From a dataset to a policy file: `load_dataset`, `collect`, `train` and `export`."""
+
+import importlib
+import os
+from typing import TYPE_CHECKING, Any
+
+import uwcql.serving  # noqa: F401  (turns onnxruntime's telemetry off before anything here can import it)
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # Minari downloads through huggingface_hub
+
+if TYPE_CHECKING:
+    from uwcql.trainer.data.collecting import collect
+    from uwcql.trainer.data.loading import load_dataset
+    from uwcql.trainer.exporting import export
+    from uwcql.trainer.training import train
+
+__all__ = ["collect", "export", "load_dataset", "train"]
+
+_MODULES = {"collect": "data.collecting", "export": "exporting", "load_dataset": "data.loading", "train": "training"}
+
+
+def __getattr__(name: str) -> Any:
+    # On demand, so that reading or collecting data does not wait for torch.
+    if name not in _MODULES:
+        raise AttributeError(name)
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)

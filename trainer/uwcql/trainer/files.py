@@ -6,13 +6,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+STAGING_PREFIX = ".uwcql-partial-"
+
 
 @contextmanager
 def staged(destination: Path) -> Iterator[Path]:
     """Yield a path to write a file or folder at; it becomes `destination` once the block succeeds."""
     destination = destination.resolve()
     destination.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=destination.parent) as folder:
+    with tempfile.TemporaryDirectory(prefix=STAGING_PREFIX, dir=destination.parent) as folder:
         path = Path(folder) / destination.name
         yield path
         for written in filter(Path.is_file, [path, *path.rglob("*")]):

@@ -2,10 +2,12 @@
 
 import copy
 import math
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
 
+from uwcql.protos.errors import UwcqlError
 from uwcql.protos.policy_pb2 import ModelCard
 from uwcql.trainer import losses
 from uwcql.trainer.adam import Adam
@@ -30,13 +32,24 @@ class Learner(nn.Module):
         self.target_critics = copy.deepcopy(self.critics).requires_grad_(False)
         self.actor_optimizer = Adam(self.actor)
         self.critic_optimizer = Adam(self.critics)
-        self._online_weights = [*self.actor.parameters(), *self.critics.parameters()]
-        self._target_weights = [*self.target_actor.parameters(), *self.target_critics.parameters()]
+        self._online_weights: list[Tensor] = [*self.actor.parameters(), *self.critics.parameters()]
+        self._target_weights: list[Tensor] = [*self.target_actor.parameters(), *self.target_critics.parameters()]
 
     def start_values_at(self, value: float) -> None:
         """Spare the critics the thousands of updates that it takes to grow from 0 to the right size."""
         for critics in (self.critics, self.target_critics):
             nn.init.constant_(critics.output.bias, value)
+
+    def restore(self, tensors: Mapping[str, Tensor]) -> None:
+        try:
+            self.load_state_dict({name: tensors[name] for name in self.state_dict()})
+        except (KeyError, RuntimeError):
+            raise UwcqlError("The run's checkpoint does not match its config.toml and card.json.") from None
+
+    @torch.no_grad()
+    def act(self, observations: Tensor) -> Tensor:
+        """The policy in the environment's units."""
+        return self.scales.restore_actions(self.actor(self.scales.normalize_observations(observations)))
 
     def update(self, batch: Batch, step: int, generator: torch.Generator) -> dict[str, Tensor]:
         """Make update number `step`, counted from 1. The returned metrics stay on the device."""
@@ -90,7 +103,12 @@ class Learner(nn.Module):
         gaps = rival_values - values[:, :penalized]
         loss = losses.critic_loss(values, targets, target_weights, gaps, gap_weights)
         self.critic_optimizer.minimize(loss, config.critic_learning_rate)
-        return {"critic_loss": loss.detach(), "q_value": values.detach(), "q_gap": gaps.detach(), "q_variance": next_variance}
+        return {
+            "critic_loss": loss.detach(),
+            "q_value": values.detach(),
+            "q_gap": gaps.detach(),
+            "q_variance": next_variance,
+        }
 
     def _draw_rival_actions(self, observations: Tensor, policy_actions: Tensor, generator: torch.Generator) -> Tensor:
         """For each twin and row, one action whose Q has the gradient of `logsumexp_a Q(s, a)` in expectation."""

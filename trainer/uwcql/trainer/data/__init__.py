@@ -1,0 +1,1 @@
+"""Reading and collecting datasets. Nothing here imports torch."""

@@ -1,0 +1,3 @@
+from uwcql.cli import main
+
+main()

@@ -1,0 +1,162 @@
+"""Each command parses, calls one library function and prints. Imports wait until then, to keep `--help` quick."""
+
+import dataclasses
+import json
+import logging
+import os
+import signal
+import sys
+import time
+from contextlib import redirect_stdout, suppress
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from uwcql.cli import display
+from uwcql.cli.failures import explained
+from uwcql.protos import defaults
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+EnvOption = Annotated[
+    str | None, Option(metavar="ID", help="A Gymnasium id, or PACKAGE:ID to import the package that registers it.")
+]
+EpisodesOption = Annotated[int, Option(help="How many episodes to run.")]
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(version("uwcql"))
+        raise typer.Exit
+
+
+@app.callback()
+def _set_up(
+    version: Annotated[bool, Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Train a policy offline, serve it over gRPC, and get an uncertainty score with every action."""
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # gRPC's own log would repeat our errors
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("uwcql").setLevel(logging.INFO)
+
+
+@app.command()
+@explained("train")
+def demo(steps: Annotated[int, Option(help="How many updates to train for.")] = defaults.DEMO_STEPS) -> None:
+    """Train, export, serve, evaluate and scrape, on the built-in dataset."""
+    from uwcql.trainer.demo import run_demo
+
+    result = run_demo(steps)
+    print(f"\n{display.evaluation_report(result.evaluation)}\n")
+    print(f"Scraped from the server's /metrics:\n{display.uncertainty_metrics(result.scraped_metrics)}\n")
+    print(display.next_command("serve", result.policy_file))
+
+
+@app.command()
+@explained("train")
+def train(
+    dataset: Annotated[
+        str | None, Argument(help="A D4RL file, a Minari folder or a Minari id. Default: the built-in dataset.")
+    ] = None,
+    out: Annotated[Path | None, Option(help=f"The run folder. Default: a new one in ./{defaults.RUNS_FOLDER}.")] = None,
+    env: EnvOption = None,
+    steps: Annotated[int | None, Option(help="How many updates to make.")] = None,
+    seed: Annotated[int | None, Option(help="Equal seeds give equal weights on one machine.")] = None,
+    device: Annotated[str | None, Option(metavar="auto|cpu|cuda", help="Where to train.")] = None,
+    config: Annotated[Path | None, Option(help="A TOML file of settings; options override it.")] = None,
+    resume: Annotated[bool, Option("--resume", help="Go on with --out, or with the newest run.")] = False,
+) -> None:
+    """Train a policy on a dataset with UWCQL."""
+    from uwcql.trainer.training import train
+
+    run = train(dataset, out=out, config=config, resume=resume, env=env, steps=steps, seed=seed, device=device)
+    print(display.next_command("export", run))
+
+
+@app.command()
+@explained("train")
+def export(
+    run: Annotated[Path | None, Argument(help="A run folder. Default: the newest run.")] = None,
+    out: Annotated[Path, Option(help="The policy file to write.")] = Path(defaults.POLICY_FILE),
+    unfinished: Annotated[bool, Option("--unfinished", help="Accept a run that has steps left.")] = False,
+) -> None:
+    """Write a run's actor and critic to one ONNX file, and check it."""
+    from uwcql.trainer.exporting import export
+
+    path = export(run, out, unfinished)
+    print(f"Wrote {path}. It matches torch in onnxruntime, and its variance is above zero.")
+    print(display.next_command("serve", path))
+
+
+@app.command()
+@explained()
+def serve(
+    policy: Annotated[Path, Argument(envvar="UWCQL_POLICY", help="A policy file.")] = Path(defaults.POLICY_FILE),
+    host: Annotated[str, Option(envvar="UWCQL_HOST", help="The address to listen on.")] = defaults.HOST,
+    port: Annotated[int, Option(envvar="UWCQL_PORT", help="For gRPC; 0 picks a free one.")] = defaults.PORT,
+    metrics_port: Annotated[int, Option(envvar="UWCQL_METRICS_PORT", help="For Prometheus.")] = defaults.METRICS_PORT,
+) -> None:
+    """Serve a policy over gRPC, with Prometheus metrics, until Ctrl-C or SIGTERM."""
+    from uwcql.serving import PolicyServer
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with PolicyServer(policy, host, port, metrics_port) as server, suppress(KeyboardInterrupt):
+        print(f"Serving {policy} on {server.address}, with metrics at {server.metrics_url}")
+        print(display.next_command("evaluate", server.address), flush=True)
+        while True:
+            time.sleep(1)  # not for ever: a signal that lands on another thread is handled only when this one wakes
+
+
+@app.command()
+@explained("eval")
+def evaluate(
+    target: Annotated[str, Argument(help="A server's HOST:PORT, or a policy file.")] = defaults.ADDRESS,
+    episodes: EpisodesOption = defaults.EVALUATION_EPISODES,
+    env: EnvOption = None,
+    seed: Annotated[int, Option(help="The first episode's seed; the others count up from it.")] = defaults.SEED,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Score a served policy, or a policy file, on seeded episodes."""
+    from uwcql.evaluator import evaluate, open_policy
+
+    # An environment may print, and with --json standard output holds the result alone.
+    with redirect_stdout(sys.stderr), open_policy(target) as policy:
+        result = evaluate(policy, episodes, env, seed)
+    if as_json:
+        print(json.dumps(dataclasses.asdict(result)))
+    else:
+        print(display.evaluation_report(result))
+        print(display.next_command("collect", target, *(("--env", env) if env else ())))
+
+
+@app.command()
+@explained("train")
+def collect(
+    policy: Annotated[str, Argument(help="A policy file, a server's HOST:PORT, or 'random'.")] = defaults.POLICY_FILE,
+    out: Annotated[Path, Option(help="The dataset folder to write.")] = Path(defaults.COLLECTED_DATASET),
+    env: EnvOption = None,
+    episodes: EpisodesOption = defaults.COLLECTED_EPISODES,
+    noise: Annotated[float, Option(help="Gaussian action noise; 1 is half the action range.")] = defaults.ACTION_NOISE,
+    seed: Annotated[int, Option(help="Equal seeds give equal datasets.")] = defaults.SEED,
+) -> None:
+    """Roll a policy, or random actions, into a Minari dataset."""
+    from uwcql.trainer.data.collecting import collect
+
+    folder = collect(policy, out, env, episodes, noise, seed)
+    print(f"Wrote {episodes} episodes to {folder}")
+    print(display.next_command("train", folder, *(("--env", env) if env and ":" in env else ())))
+
+
+@app.command()
+@explained()
+def health(address: Annotated[str, Argument(help="The server's HOST:PORT.")] = defaults.ADDRESS) -> None:
+    """Exit with 0 if a server reports that it is serving, and with 1 if not."""
+    from uwcql.client import PolicyClient
+
+    with PolicyClient(address) as client:
+        client.check_health()
+    print("SERVING")

@@ -1,0 +1,42 @@
+"""Results as text for a terminal."""
+
+from __future__ import annotations
+
+import shlex
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from uwcql.evaluator import Evaluation
+
+
+def next_command(*words: object) -> str:
+    return f"Next: {shlex.join(['uwcql', *map(str, words)])}"
+
+
+def evaluation_report(result: Evaluation) -> str:
+    from uwcql.evaluator.evaluation import HIGH_UNCERTAINTY
+
+    episodes = zip(result.seeds, result.lengths, result.returns, strict=True)
+    interval = ", 95% interval {:.1f} to {:.1f}".format(*result.return_interval) if result.return_interval else ""
+    score = "none: this environment has no reference returns"
+    if result.normalized_score is not None:
+        score = f"{result.normalized_score:.1f} (dataset: {result.dataset_score:.1f}); 0 is random, 100 is expert"
+    return "\n".join(
+        [
+            result.env_id,
+            f"{'seed':>6} {'steps':>6} {'return':>10}",
+            *(f"{seed:6d} {length:6d} {total:10.1f}" for seed, length, total in episodes),
+            f"mean return       {result.mean_return:.1f}{interval} (dataset: {result.dataset_return:.1f})",
+            f"normalized score  {score}",
+            f"uncertainty       mean {result.mean_uncertainty:.2f}; "
+            f"{result.high_uncertainty_share:.1%} of steps above {HIGH_UNCERTAINTY}",
+            f"latency           p50 {result.latency_p50_ms:.2f} ms, p99 {result.latency_p99_ms:.2f} ms "
+            "for one step of all running episodes",
+        ]
+    )
+
+
+def uncertainty_metrics(scraped: str) -> str:
+    """The lines of a Prometheus scrape that are about uncertainty."""
+    wanted = ("uwcql_decisions_total", "uwcql_uncertainty_", "uwcql_novelty_sum", "uwcql_q_variance_sum")
+    return "\n".join(line for line in scraped.splitlines() if line.startswith(wanted))

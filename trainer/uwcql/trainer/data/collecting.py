@@ -1,0 +1,134 @@
+"""Rolling a policy into a Minari dataset, the built-in one among them."""
+
+import logging
+import math
+from contextlib import ExitStack
+from importlib import resources
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock
+from tqdm import tqdm
+
+from uwcql.client import Episode
+from uwcql.evaluator.environments import (
+    continuous_actions,
+    import_environment,
+    known_references,
+    make_environment,
+)
+from uwcql.evaluator.evaluation import check_episodes, environment_for, open_policy
+from uwcql.evaluator.rollout import ChooseActions, roll_out
+from uwcql.protos import defaults
+from uwcql.protos.errors import UwcqlError
+from uwcql.protos.policy_pb2 import Environment, ModelCard, ReferenceReturns
+from uwcql.protos.tensors import Floats
+from uwcql.trainer.data.minari_folder import DATASET_ID, data_folder, local_folder, write_minari
+
+logger = logging.getLogger(__name__)
+
+RANDOM = "random"
+BUILTIN_ENVIRONMENT = "HalfCheetah-v5"
+BUILTIN_EPISODES = 200
+
+
+def collect(
+    policy: str | Path = defaults.POLICY_FILE,
+    out: str | Path = defaults.COLLECTED_DATASET,
+    env: str | None = None,
+    episodes: int = defaults.COLLECTED_EPISODES,
+    noise: float = defaults.ACTION_NOISE,
+    seed: int = defaults.SEED,
+) -> Path:
+    """Roll out a policy file, a server or "random", and write the episodes to the folder `out`.
+
+    `noise` is the deviation of Gaussian noise on the actions, as a share of half their range.
+    """
+    folder = Path(out)
+    check_episodes(episodes, seed)
+    if not 0 <= noise < math.inf:
+        raise UwcqlError(f"The noise must be 0 or more, not {noise}.")
+    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+        raise UwcqlError(f"{folder} already exists. Choose another --out, or delete it first.")
+    rng = np.random.default_rng(seed)
+
+    with ExitStack() as stack:
+        if str(policy).lower() == RANDOM:
+            if not env:
+                raise UwcqlError("Random actions need an environment. Name one with --env.")
+            environment = Environment(id=import_environment(env))
+            references = known_references(environment.id)
+            choose = _random_policy(environment, rng)
+        else:
+            opened = stack.enter_context(open_policy(policy))
+            environment, references = environment_for(opened.card, env)
+            choose = _noisy_policy(stack.enter_context(opened.episode()), opened.card, noise, rng)
+        name = "".join(letter if letter.isalnum() else "-" for letter in folder.resolve().name)
+        dataset_id = name if DATASET_ID.fullmatch(name) else f"{name}-v0"
+        _record(folder, dataset_id, environment, references, choose, Path(policy).name, episodes, rng)
+    return folder
+
+
+def builtin_dataset() -> Path:
+    """The built-in dataset's folder. The first call collects it, with the behaviour policy in this package."""
+    folder = local_folder(defaults.BUILTIN_DATASET)
+    with FileLock(folder / ".lock"):
+        if not data_folder(folder):
+            logger.info("Collecting the built-in dataset into %s (first use only)", folder)
+            rng = np.random.default_rng(0)
+            environment, references = Environment(id=BUILTIN_ENVIRONMENT), known_references(BUILTIN_ENVIRONMENT)
+            choose = _behaviour_policy(rng)
+            _record(folder, defaults.BUILTIN_DATASET, environment, references, choose, "SAC", BUILTIN_EPISODES, rng)
+    return folder
+
+
+def _behaviour_policy(rng: np.random.Generator) -> ChooseActions:
+    """The stochastic SAC actor that scripts/train_behaviour_policy.py trained."""
+    with (resources.files(__package__) / "halfcheetah_medium.npz").open("rb") as file:
+        weights = {name: array.astype(np.float32) for name, array in np.load(file).items()}
+
+    def layer(name: str, inputs: Floats) -> Floats:
+        outputs: Floats = inputs @ weights[f"{name}_weight"] + weights[f"{name}_bias"]
+        return outputs
+
+    def choose(observations: Floats, _: list[int]) -> Floats:
+        hidden = layer("second", layer("first", observations).clip(min=0)).clip(min=0)
+        deviation = np.exp(layer("log_std", hidden).clip(-20, 2))
+        return np.tanh(rng.normal(layer("mean", hidden), deviation)).astype(np.float32)
+
+    return choose
+
+
+def _random_policy(environment: Environment, rng: np.random.Generator) -> ChooseActions:
+    with make_environment(environment) as env:
+        space = continuous_actions(env.action_space)
+    if not space.is_bounded():
+        raise UwcqlError(f"Random actions need bounds, and the actions of {environment.id} are {space}.")
+    return lambda _, lanes: rng.uniform(space.low, space.high, (len(lanes), *space.shape)).astype(np.float32)
+
+
+def _noisy_policy(stream: Episode, card: ModelCard, noise: float, rng: np.random.Generator) -> ChooseActions:
+    deviation = noise * np.subtract(card.action_high, card.action_low, dtype=np.float32) / 2
+
+    def choose(observations: Floats, lanes: list[int]) -> Floats:
+        actions = stream.act(observations, lanes).action
+        return actions + deviation * rng.standard_normal(actions.shape, dtype=np.float32)
+
+    return choose
+
+
+def _record(
+    folder: Path,
+    dataset_id: str,
+    environment: Environment,
+    references: ReferenceReturns,
+    choose: ChooseActions,
+    policy_name: str,
+    episodes: int,
+    rng: np.random.Generator,
+) -> None:
+    # Far from the small seeds that evaluation uses, so that no policy is scored on a start that it was trained on.
+    seeds = rng.integers(2**32, 2**62, episodes).tolist()
+    trajectories = tqdm(roll_out(environment, seeds, choose), "collect", episodes, unit="episode", disable=None)
+    with make_environment(environment) as env:
+        write_minari(folder, dataset_id, env, trajectories, policy_name, references)

@@ -1,0 +1,38 @@
+"""Choosing the device, precision and threads of a run."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from uwcql.protos.errors import UwcqlError
+from uwcql.trainer.config import TrainConfig
+
+# An update's products are small, so further threads would mostly wait for each other.
+MAX_AUTOMATIC_THREADS = 4
+
+
+def resolve_hardware(config: TrainConfig) -> TrainConfig:
+    """Replace each automatic setting by its value on this machine."""
+    device = config.device
+    if device == "auto":
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    if device == "cuda" and not torch.cuda.is_available():
+        raise UwcqlError("The device is cuda, but torch finds no CUDA GPU here. Use --device cpu.")
+    precision = config.precision
+    if precision == "auto":
+        capabilities = torch.cpu.get_capabilities()
+        is_native = device == "cpu" and (capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
+        precision = "bfloat16" if is_native else "float32"
+    threads = config.threads or min(torch.get_num_threads(), MAX_AUTOMATIC_THREADS)
+    return config.model_copy(update={"device": device, "precision": precision, "threads": threads})
+
+
+@contextmanager
+def using_threads(threads: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

@@ -1,0 +1,147 @@
+"""The training loop: updates, with logging, evaluation, checkpoints and a watch for divergence."""
+
+import logging
+import math
+import shlex
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from uwcql.evaluator.evaluation import environment_for
+from uwcql.evaluator.rollout import roll_out
+from uwcql.protos.card import normalized_score
+from uwcql.protos.errors import UwcqlError
+from uwcql.protos.policy_pb2 import ModelCard
+from uwcql.protos.tensors import Floats
+from uwcql.trainer.config import TrainConfig
+from uwcql.trainer.data.dataset import Dataset
+from uwcql.trainer.learner import Learner
+from uwcql.trainer.replay import Replay
+from uwcql.trainer.run_folder import Checkpoint, RunFolder
+
+logger = logging.getLogger(__name__)
+
+# Apart from the seeds of `uwcql evaluate`, which count up from 0.
+FIRST_EVALUATION_SEED = 1_000_000
+# A run has diverged once its Q values are this many times what any policy could earn.
+DIVERGENCE_FACTOR = 10
+
+
+class TrainingLoop:
+    def __init__(self, config: TrainConfig, card: ModelCard, dataset: Dataset, run: RunFolder) -> None:
+        self._config, self._card, self._run = config, card, run
+        self._step, self._seconds = 0, 0.0
+        self._learner = Learner(config, card)
+        self._learner.scales.fit(dataset)
+        self._learner.to(config.device)
+        # Not the stream that drew the first weights.
+        self._generator = torch.Generator(config.device).manual_seed(config.seed ^ 0x5EED)
+        self._replay = Replay(dataset, self._learner.scales, config.return_preference, getattr(torch, config.precision))
+        self._learner.start_values_at(self._replay.typical_value(config.discount))
+        self._largest_value = max(1.0, float(self._replay.columns.rewards.abs().max())) / (1 - config.discount)
+        self._evaluates = config.evaluation_episodes > 0 and _has_environment(card)
+
+    def checkpoint(self) -> Checkpoint:
+        tensors = {**self._learner.state_dict(), "generator": self._generator.get_state()}
+        return Checkpoint(self._step, self._seconds, tensors)
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        self._learner.restore(checkpoint.tensors)
+        self._generator.set_state(checkpoint.tensors["generator"])
+        self._step, self._seconds = checkpoint.step, checkpoint.seconds
+
+    def run(self) -> None:
+        """Train to the last step. Ctrl-C or SIGTERM saves a checkpoint and raises KeyboardInterrupt."""
+        config, data = self._config, self._card.dataset
+        logger.info(
+            "Training on %s (%s transitions, mean return %.1f) in %s, on %s in %s",
+            *(data.name, f"{data.transitions:,}", data.mean_return, self._run.path, config.device, config.precision),
+        )
+        started = time.monotonic() - self._seconds
+        redraw_seconds = 0.2 if sys.stderr.isatty() else 20  # a log file needs few lines
+        bar = tqdm(None, "train", config.steps, initial=self._step, unit="step", miniters=1, mininterval=redraw_seconds)
+        with _deferred_signals() as stop, bar:
+            while self._step < config.steps:
+                self._step += 1
+                batch = self._replay.sample(config.batch_size, self._generator)
+                metrics = self._learner.update(batch, self._step, self._generator)
+                self._seconds = time.monotonic() - started
+                bar.update()
+
+                stopping = stop.is_set()
+                saves = stopping or self._is_due(config.checkpoint_every)
+                evaluates = self._evaluates and self._is_due(config.evaluate_every)
+                logs = evaluates or self._is_due(config.log_every)
+                if logs or saves:
+                    self._stop_if_diverged(metrics)
+                if logs:
+                    scores = self._evaluate(bar) if evaluates else {}
+                    self._run.log({"step": self._step, "seconds": self._seconds, **self._summarize(metrics), **scores})
+                if saves:
+                    self._run.save(self.checkpoint())
+                if stopping and self._step < config.steps:
+                    command = f"uwcql train --resume --out {shlex.quote(str(self._run.path))}"
+                    raise KeyboardInterrupt(f"Stopped and saved at step {self._step}. Go on with: {command}")
+
+    def _is_due(self, interval: int) -> bool:
+        return self._step % interval == 0 or self._step == self._config.steps
+
+    def _summarize(self, metrics: dict[str, Tensor]) -> dict[str, float]:
+        scale = float(self._learner.scales.reward_scale)
+        to_reward_units = {"q_value": scale, "q_gap": scale, "q_variance": scale**2}
+        return {name: float(values.mean()) * to_reward_units.get(name, 1) for name, values in metrics.items()}
+
+    def _stop_if_diverged(self, metrics: dict[str, Tensor]) -> None:
+        excess = float(metrics["q_value"].abs().mean()) / self._largest_value
+        tensors = [*metrics.values(), *self._learner.parameters()]
+        if not all(math.isfinite(tensor.detach().sum()) for tensor in tensors):
+            cause = "its losses or weights are no longer finite"
+        elif excess > DIVERGENCE_FACTOR:
+            cause = f"its Q values are {excess:.3g} times what any policy could earn from these rewards"
+        else:
+            return
+        self._run.mark_diverged(
+            f"The run {self._run.path} diverged by step {self._step}: {cause}. "
+            "Start a new one with a lower critic_learning_rate or discount, or a higher cloning_weight."
+        )
+        self._run.check_not_diverged()
+
+    def _evaluate(self, bar: tqdm) -> dict[str, float | None]:
+        def choose(observations: Floats, _: list[int]) -> Floats:
+            return self._learner.act(torch.from_numpy(observations).to(self._config.device)).cpu().numpy()
+
+        seeds = range(FIRST_EVALUATION_SEED, FIRST_EVALUATION_SEED + self._config.evaluation_episodes)
+        mean = float(np.mean([episode.total_reward for episode in roll_out(self._card.environment, seeds, choose)]))
+        score = normalized_score(mean, self._card.reference_returns)
+        bar.set_postfix_str(f"return {mean:.0f}" + ("" if score is None else f", score {score:.1f}"))
+        return {"mean_return": mean, "normalized_score": score}
+
+
+def _has_environment(card: ModelCard) -> bool:
+    try:
+        environment_for(card, None)
+    except UwcqlError:
+        logger.info("There is no environment to run, so training will not be scored as it goes.")
+        return False
+    return True
+
+
+@contextmanager
+def _deferred_signals() -> Iterator[threading.Event]:
+    """Turn Ctrl-C and SIGTERM into a flag, so that neither lands in the middle of an update."""
+    stop = threading.Event()
+    signals = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    previous = {number: signal.signal(number, lambda *_: stop.set()) for number in signals}
+    try:
+        yield stop
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

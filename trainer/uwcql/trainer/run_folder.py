@@ -1,0 +1,151 @@
+"""A run on disk. docs/formats.md describes its files."""
+
+import json
+import os
+import shutil
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import safetensors.torch
+import tomli_w
+from filelock import FileLock, Timeout
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from uwcql.protos import defaults
+from uwcql.protos.card import card_from_json, card_to_json
+from uwcql.protos.errors import UwcqlError, first_line
+from uwcql.protos.policy_pb2 import ModelCard
+from uwcql.trainer.config import TrainConfig, parse_config, read_settings
+from uwcql.trainer.files import STAGING_PREFIX, staged
+
+RUN_FORMAT_VERSION = 1
+FORMAT_KEY = "format_version"
+
+CONFIG = "config.toml"
+CARD = "card.json"
+SAMPLE = "sample.safetensors"
+CHECKPOINT = "checkpoint.safetensors"
+METRICS = "metrics.jsonl"
+DIVERGED = "diverged.txt"
+LOCK = ".uwcql.lock"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    step: int
+    seconds: float
+    tensors: dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    """The checkpoint is written last, so a folder that has one is a whole run."""
+
+    path: Path
+
+    @classmethod
+    def named_after(cls, name: str) -> Self:
+        stem = "".join(letter if letter.isalnum() else "-" for letter in name)[-60:]
+        path = first = Path(defaults.RUNS_FOLDER, f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}")
+        copy = 1
+        while path.exists():
+            copy += 1
+            path = first.with_name(f"{first.name}-{copy}")
+        return cls(path)
+
+    @classmethod
+    def newest(cls) -> Self:
+        checkpoints = list(Path(defaults.RUNS_FOLDER).glob(f"*/{CHECKPOINT}"))
+        if not checkpoints:
+            raise UwcqlError(f"There is no run under ./{defaults.RUNS_FOLDER}. Name one, or start with `uwcql train`.")
+        return cls(max(checkpoints, key=lambda path: path.stat().st_mtime_ns).parent)
+
+    def exists(self) -> bool:
+        return (self.path / CHECKPOINT).is_file()
+
+    def check_free(self) -> None:
+        if self.exists():
+            raise UwcqlError(f"{self.path} already holds a run. Go on with --resume, or choose another --out.")
+        # A lock with no checkpoint is what a run leaves if it is killed as it starts.
+        if self.path.exists() and (self.path.is_file() or any(self.path.iterdir())) and not (self.path / LOCK).exists():
+            raise UwcqlError(f"{self.path} exists and is not an empty folder. Choose another --out.")
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        try:
+            held = FileLock(self.path / LOCK).acquire(blocking=False)
+        except Timeout:
+            raise UwcqlError(f"Another process is training in {self.path}.") from None
+        with held:
+            for leftover in self.path.glob(f"{STAGING_PREFIX}*"):
+                shutil.rmtree(leftover)
+            yield
+
+    def create(self, config: TrainConfig, card: ModelCard, sample: dict[str, Tensor], first: Checkpoint) -> None:
+        settings = {FORMAT_KEY: RUN_FORMAT_VERSION, **config.model_dump(exclude_none=True)}
+        self._write(CONFIG, tomli_w.dumps(settings).encode())
+        self._write(CARD, card_to_json(card).encode())
+        self._write(SAMPLE, safetensors.torch.save(sample))
+        self._write(METRICS, b"")
+        self.save(first)
+
+    def config(self) -> TrainConfig:
+        if not self.exists():
+            raise UwcqlError(f"{self.path} is not a run folder: it has no {CHECKPOINT}.")
+        settings = read_settings(self.path / CONFIG)
+        if (version := settings.pop(FORMAT_KEY, None)) != RUN_FORMAT_VERSION:
+            raise UwcqlError(
+                f"{self.path} has run format {version}, and this uwcql reads {RUN_FORMAT_VERSION}. Upgrade uwcql."
+            )
+        return parse_config(settings)
+
+    def card(self) -> ModelCard:
+        return card_from_json((self.path / CARD).read_text(encoding="utf-8", errors="replace"), self.path)
+
+    def sample(self) -> dict[str, Tensor]:
+        return self._read_tensors(SAMPLE)[0]
+
+    def checkpoint(self) -> Checkpoint:
+        tensors, metadata = self._read_tensors(CHECKPOINT)
+        return Checkpoint(int(metadata["step"]), float(metadata["seconds"]), tensors)
+
+    def save(self, checkpoint: Checkpoint) -> None:
+        metadata = {
+            "step": str(checkpoint.step),
+            "seconds": str(checkpoint.seconds),
+            "metrics_bytes": str((self.path / METRICS).stat().st_size),
+        }
+        self._write(CHECKPOINT, safetensors.torch.save(checkpoint.tensors, metadata))
+
+    def log(self, record: Mapping[str, float | None]) -> None:
+        with (self.path / METRICS).open("a", encoding="utf-8") as file:
+            print(json.dumps(record), file=file)
+
+    def rewind_log(self) -> None:
+        """Drop what was logged after the checkpoint, since resuming logs it again."""
+        with (self.path / METRICS).open("ab") as file:
+            kept = int(self._read_tensors(CHECKPOINT)[1]["metrics_bytes"])
+            file.truncate(min(kept, file.seek(0, os.SEEK_END)))
+
+    def mark_diverged(self, message: str) -> None:
+        self._write(DIVERGED, f"{message}\n".encode())
+
+    def check_not_diverged(self) -> None:
+        if (self.path / DIVERGED).exists():
+            raise UwcqlError((self.path / DIVERGED).read_text(encoding="utf-8").strip())
+
+    def _write(self, name: str, content: bytes) -> None:
+        with staged(self.path / name) as path:
+            path.write_bytes(content)
+
+    def _read_tensors(self, name: str) -> tuple[dict[str, Tensor], dict[str, str]]:
+        try:
+            with safe_open(self.path / name, "pt") as file:
+                return {key: file.get_tensor(key) for key in file.keys()}, file.metadata()  # noqa: SIM118 (no dict)
+        except SafetensorError as error:
+            raise UwcqlError(f"{self.path / name} is damaged: {first_line(error)}") from error

@@ -1,0 +1,106 @@
+"""`train`: settles a run's settings and data, creates or reopens its folder, and runs the loop."""
+
+import logging
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from uwcql.evaluator.environments import import_environment
+from uwcql.protos.card import POLICY_FORMAT_VERSION
+from uwcql.protos.errors import UwcqlError
+from uwcql.protos.policy_pb2 import TrainingSummary
+from uwcql.trainer.config import TrainConfig, parse_config, read_settings
+from uwcql.trainer.data.dataset import Dataset
+from uwcql.trainer.data.loading import describe, load_dataset
+from uwcql.trainer.hardware import resolve_hardware, using_threads
+from uwcql.trainer.loop import TrainingLoop
+from uwcql.trainer.run_folder import FORMAT_KEY, RunFolder
+
+logger = logging.getLogger(__name__)
+
+# Rows kept in the run folder, so that export needs nothing else.
+SAMPLE_ROWS = 60_000
+
+
+def train(
+    dataset: str | Path | None = None,
+    *,
+    out: str | Path | None = None,
+    config: str | Path | None = None,
+    resume: bool = False,
+    **settings: Any,
+) -> Path:
+    """Train a policy and return its run folder. `settings` are fields of `TrainConfig`, and override `config`'s.
+
+    With `resume`, go on from the last checkpoint of `out` or of the newest run; if `out` has no run yet, start it.
+    """
+    given = _given_settings(dataset, config, settings)
+    run = RunFolder(Path(out)) if out else RunFolder.newest() if resume else None
+    if run and resume and run.exists():
+        _resume(run, given)
+        return run.path
+    return _start(run, resolve_hardware(parse_config(given))).path
+
+
+def _given_settings(dataset: str | Path | None, config: str | Path | None, settings: dict[str, Any]) -> dict[str, Any]:
+    given = read_settings(Path(config)) if config else {}
+    given.pop(FORMAT_KEY, None)  # so that a run's own config.toml can start another run
+    given |= {name: value for name, value in {**settings, "dataset": dataset}.items() if value is not None}
+    if settings.get("env"):
+        given["env"] = import_environment(settings["env"])
+    if isinstance(source := given.get("dataset"), str | Path):
+        path = Path(source).expanduser()
+        given["dataset"] = str(path.resolve() if source and path.exists() else source)
+    return given
+
+
+def _start(run: RunFolder | None, config: TrainConfig) -> RunFolder:
+    if run:
+        run.check_free()
+    dataset = load_dataset(config.dataset, config.env)
+    card = describe(dataset, config.env)
+    card.format_version = POLICY_FORMAT_VERSION
+    card.uwcql_version = version("uwcql")
+    card.training.CopyFrom(TrainingSummary(algorithm="uwcql", seed=config.seed))
+    run = run or RunFolder.named_after(dataset.name)
+    with using_threads(config.threads), run.locked():
+        run.check_free()  # again, now that no other process can take it
+        loop = TrainingLoop(config, card, dataset, run)
+        run.create(config, card, _sample(dataset, config.seed), loop.checkpoint())
+        del dataset  # the loop has its own, normalised copy
+        loop.run()
+    return run
+
+
+def _resume(run: RunFolder, given: dict[str, Any]) -> None:
+    config, card = resolve_hardware(run.config()), run.card()
+    run.check_not_diverged()
+    asked = resolve_hardware(parse_config(config.model_dump() | given))
+    for name in given.keys() - {"dataset"}:  # the data may have moved; its checksum decides
+        if getattr(asked, name) != getattr(config, name):
+            raise UwcqlError(
+                f"{run.path} was started with {name} = {getattr(config, name)!r}, and a resumed run keeps its "
+                f"settings. Leave out {name}, or start a new run."
+            )
+    with using_threads(config.threads), run.locked():
+        checkpoint = run.checkpoint()
+        if checkpoint.step >= config.steps:
+            logger.info("%s has already finished its %d steps.", run.path, config.steps)
+            return
+        dataset = load_dataset(asked.dataset, config.env)
+        if dataset.summary().checksum != card.dataset.checksum:
+            raise UwcqlError(f"{asked.dataset} is not the data that {run.path} was started on. Name that dataset.")
+        loop = TrainingLoop(config, card, dataset, run)
+        del dataset
+        loop.restore(checkpoint)
+        run.rewind_log()
+        loop.run()
+
+
+def _sample(dataset: Dataset, seed: int) -> dict[str, torch.Tensor]:
+    total = len(dataset.rewards)
+    rows = np.random.default_rng(seed).choice(total, min(total, SAMPLE_ROWS), replace=False)
+    return {name: torch.from_numpy(getattr(dataset, name)[rows]) for name in ("observations", "actions")}
