@@ -54,15 +54,10 @@ class Learner(nn.Module):
     def update(self, batch: Batch, step: int, generator: torch.Generator) -> dict[str, Tensor]:
         """Make update number `step`, counted from 1. The returned metrics stay on the device."""
         config = self.config
-        moves_actor = step % config.actor_delay == 0
-        penalized = math.ceil(config.penalized_share * len(batch.actions))
-        with torch.set_grad_enabled(moves_actor):
-            actions = self.actor(batch.observations if moves_actor else batch.observations[:penalized])
-
-        metrics = self._update_critics(batch, actions.detach()[:penalized], generator)
-
-        if moves_actor:
-            values = self.critics(batch.observations, actions)[0]
+        metrics = self._update_critics(batch, generator)
+        if step % config.actor_delay == 0:
+            actions = self.actor(batch.observations)
+            values = self.critics(batch.observations, actions).amin(0)
             loss = losses.actor_loss(values, actions, batch.actions, config.cloning_weight)
             decay = (1 + math.cos(math.pi * step / (config.steps + 1))) / 2
             self.actor_optimizer.minimize(loss, config.actor_learning_rate * decay)
@@ -71,30 +66,31 @@ class Learner(nn.Module):
             metrics["actor_loss"] = loss.detach()
         return metrics
 
-    def _update_critics(self, batch: Batch, policy_actions: Tensor, generator: torch.Generator) -> dict[str, Tensor]:
-        """The conservative penalty covers the first rows of the batch: as many as `policy_actions` has."""
+    def _update_critics(self, batch: Batch, generator: torch.Generator) -> dict[str, Tensor]:
         config = self.config
-        rows, penalized = len(batch.actions), len(policy_actions)
+        rows = len(batch.actions)
+        # The penalty is the costly term, so it is estimated on the first rows alone, which are as random as any.
+        penalized = math.ceil(config.penalized_share * rows)
         penalized_observations = batch.observations[:penalized]
 
         with torch.no_grad():
-            noise = torch.empty_like(batch.actions).normal_(0, config.target_noise, generator=generator)
-            noise.clamp_(-config.target_noise_clip, config.target_noise_clip)
-            next_actions = self.target_actor(batch.next_observations).add_(noise).clamp_(-1, 1)
-            next_values, next_variance = self.target_critics.with_variance(
-                batch.next_observations, next_actions, config.dropout_rate
+            # Each target network makes one pass, over s' and the penalized s together.
+            states = torch.cat([batch.next_observations, penalized_observations])
+            next_actions, policy_actions = self.target_actor(states).split([rows, penalized])
+            noise = torch.empty_like(next_actions).normal_(0, config.target_noise, generator=generator)
+            next_actions.add_(noise.clamp_(-config.target_noise_clip, config.target_noise_clip)).clamp_(-1, 1)
+            target_values, variance = self.target_critics.with_variance(
+                states, torch.cat([next_actions, batch.actions[:penalized]]), config.dropout_rate
             )
-            targets = losses.bellman_target(batch.rewards, batch.continues, next_values, config.discount)
+            targets = losses.bellman_target(batch.rewards, batch.continues, target_values[:, :rows], config.discount)
             rivals = self._draw_rival_actions(penalized_observations, policy_actions, generator)
 
+            next_variance, data_variance = variance.mean(0).split([rows, penalized])
             target_weights: Tensor | float = 1.0
             gap_weights: Tensor | float = config.conservative_weight
             if config.uncertainty_weights:
-                _, variance = self.critics.with_variance(
-                    penalized_observations, batch.actions[:penalized], config.dropout_rate
-                )
-                target_weights = losses.bellman_weights(next_variance.mean(0))
-                gap_weights = config.conservative_weight * losses.penalty_weights(variance.mean(0))
+                target_weights = losses.bellman_weights(next_variance)
+                gap_weights = config.conservative_weight * losses.penalty_weights(data_variance)
 
         # One pass for the data's actions and the rivals: (twins, rows + penalized).
         observations = torch.cat([batch.observations, penalized_observations]).expand(TWINS, -1, -1)
@@ -107,7 +103,7 @@ class Learner(nn.Module):
             "critic_loss": loss.detach(),
             "q_value": values.detach(),
             "q_gap": gaps.detach(),
-            "q_variance": next_variance,
+            "q_variance": data_variance,
         }
 
     def _draw_rival_actions(self, observations: Tensor, policy_actions: Tensor, generator: torch.Generator) -> Tensor:
