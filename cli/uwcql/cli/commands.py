@@ -23,6 +23,7 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 EnvOption = Annotated[
     str | None, Option(metavar="ID", help="A Gymnasium id, or PACKAGE:ID to import the package that registers it.")
 ]
+PortOption = Annotated[int, Option(envvar="UWCQL_PORT", help="The server's gRPC port.")]
 EpisodesOption = Annotated[int, Option(help="How many episodes to run.")]
 
 
@@ -97,10 +98,10 @@ def export(
 def serve(
     policy: Annotated[Path, Argument(envvar="UWCQL_POLICY", help="A policy file.")] = Path(defaults.POLICY_FILE),
     host: Annotated[str, Option(envvar="UWCQL_HOST", help="The address to listen on.")] = defaults.HOST,
-    port: Annotated[int, Option(envvar="UWCQL_PORT", help="For gRPC; 0 picks a free one.")] = defaults.PORT,
+    port: PortOption = defaults.PORT,
     metrics_port: Annotated[int, Option(envvar="UWCQL_METRICS_PORT", help="For Prometheus.")] = defaults.METRICS_PORT,
 ) -> None:
-    """Serve a policy over gRPC, with Prometheus metrics, until Ctrl-C or SIGTERM."""
+    """Serve a policy over gRPC, with Prometheus metrics, until Ctrl-C or SIGTERM. Port 0 picks a free port."""
     from uwcql.serving import PolicyServer
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -153,10 +154,13 @@ def collect(
 
 @app.command()
 @explained()
-def health(address: Annotated[str, Argument(help="The server's HOST:PORT.")] = defaults.ADDRESS) -> None:
+def health(
+    address: Annotated[str | None, Argument(help="The server's HOST:PORT. Default: this machine, at --port.")] = None,
+    port: PortOption = defaults.PORT,
+) -> None:
     """Exit with 0 if a server reports that it is serving, and with 1 if not."""
     from uwcql.client import PolicyClient
 
-    with PolicyClient(address) as client:
+    with PolicyClient(address or f"{defaults.HOST}:{port}") as client:
         client.check_health()
     print("SERVING")

@@ -31,8 +31,8 @@ logger = logging.getLogger(__name__)
 
 # Apart from the seeds of `uwcql evaluate`, which count up from 0.
 FIRST_EVALUATION_SEED = 1_000_000
-# A run has diverged once its Q values are this many times what any policy could earn.
-DIVERGENCE_FACTOR = 10
+# A run has diverged once a Q value on the data is this many times what any policy could earn.
+DIVERGENCE_FACTOR = 3
 
 
 class TrainingLoop:
@@ -100,12 +100,12 @@ class TrainingLoop:
         return {name: float(values.mean()) * to_reward_units.get(name, 1) for name, values in metrics.items()}
 
     def _stop_if_diverged(self, metrics: dict[str, Tensor]) -> None:
-        excess = float(metrics["q_value"].abs().mean()) / self._largest_value
+        excess = float(metrics["q_value"].abs().max()) / self._largest_value
         tensors = [*metrics.values(), *self._learner.parameters()]
         if not all(math.isfinite(tensor.detach().sum()) for tensor in tensors):
             cause = "its losses or weights are no longer finite"
         elif excess > DIVERGENCE_FACTOR:
-            cause = f"its Q values are {excess:.3g} times what any policy could earn from these rewards"
+            cause = f"its Q values reach {excess:.3g} times what any policy could earn from these rewards"
         else:
             return
         self._run.mark_diverged(

@@ -5,8 +5,10 @@ from torch import Tensor, nn
 
 # Added to every direction's variance, as a share of the mean one, so that rarely active units cannot dominate.
 RIDGE = 1e-3
+# Features are of order 1. Data that hardly varies must not turn rounding errors into distance.
+LEAST_VARIANCE = 0.01
 # The quantiles at which the calibration is exact. They crowd towards 1, where it matters.
-LEVELS = (*(level / 20 for level in range(18)), 0.9, 0.92, 0.94, 0.96, 0.97, 0.98, 0.99, 0.995, 0.998, 0.999, 0.9995, 1)
+LEVELS = [level / 20 for level in range(19)] + [0.92, 0.94, 0.96, 0.97, 0.98, 0.99, 0.995, 0.998, 0.999, 0.9995, 1]
 _TINY = 1e-6
 
 
@@ -19,7 +21,7 @@ class FeatureDistance(nn.Module):
     def __init__(self, features: Tensor) -> None:
         super().__init__()
         variances, directions = torch.linalg.eigh(features.double().T.cov(correction=0))
-        padded = variances + RIDGE * variances.mean() + _TINY**2
+        padded = variances + RIDGE * variances.mean().clamp(min=LEAST_VARIANCE)
         mean_square = (variances / padded).sum().clamp(min=1)
         self.register_buffer("mean", features.mean(0))
         self.register_buffer("whitening", (directions / (padded * mean_square).sqrt()).float().contiguous())

@@ -1,5 +1,6 @@
 """Minari datasets: finding, downloading, reading and writing them."""
 
+import dataclasses
 import json
 import logging
 import re
@@ -166,7 +167,10 @@ def write_minari(
     metadata["algorithm_name"] = policy
     if references.expert > references.random:
         metadata |= {"ref_min_score": references.random, "ref_max_score": references.expert}
+    spec = env.spec
+    if spec and callable(maker := spec.entry_point):  # JSON can hold only its name
+        spec = dataclasses.replace(spec, entry_point=f"{maker.__module__}:{getattr(maker, '__qualname__', '')}")
     with staged(folder / "data") as path:
-        storage = MinariStorage.new(path, env.observation_space, env.action_space, env.spec)
+        storage = MinariStorage.new(path, env.observation_space, env.action_space, spec)
         storage.update_metadata(metadata)
         storage.update_episodes(buffers())

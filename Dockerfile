@@ -1,0 +1,17 @@
+# The server alone: no torch and no MuJoCo. docs/serving.md shows how to run it.
+FROM python:3.11-slim AS build
+COPY . /src
+RUN python -m venv /opt/uwcql
+RUN /opt/uwcql/bin/pip install --no-cache-dir --constraint /src/constraints.txt /src
+
+FROM python:3.11-slim
+COPY --from=build /opt/uwcql /opt/uwcql
+ENV PATH=/opt/uwcql/bin:$PATH
+ENV ORT_DISABLE_TELEMETRY=1
+ENV UWCQL_POLICY=/models/policy.onnx
+# Every interface of the container; `docker run --publish` decides who can reach it.
+ENV UWCQL_HOST=0.0.0.0
+USER 10001:10001
+EXPOSE 50051 9464
+HEALTHCHECK --interval=10s --timeout=8s --start-period=10s CMD ["uwcql", "health"]
+ENTRYPOINT ["uwcql", "serve"]

@@ -1,0 +1,97 @@
+import json
+import os
+import re
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import QUICK, ROOT, free_port, serving, uwcql, write_settings
+
+
+def suggested(output):
+    """The arguments of the command that another ended by printing."""
+    return shlex.split(re.fullmatch(r"Next: uwcql (.*)", output.splitlines()[-1])[1])
+
+
+def test_each_command_prints_a_next_one_that_works():
+    own_package = {"PYTHONPATH": str(ROOT / "tests")}
+    env = ("--env", "helpers:Point-v0")
+    collected = uwcql("collect", "random", *env, "--episodes", 5, "--out", "my data", env=own_package)
+    trained = uwcql(*suggested(collected.stdout), "--config", write_settings("quick.toml", **QUICK), env=own_package)
+    assert re.search(r"60/60 \[\d\d:\d\d<00:00, +[\d.]+step/s, return -\d+", trained.stderr)
+    exported = uwcql(*suggested(trained.stdout))
+    assert suggested(exported.stdout) == ["serve", "policy.onnx"]
+    with serving() as server:
+        evaluate = suggested(server.stdout.readline())
+        assert "--env PACKAGE:ID" in uwcql(*evaluate, env=own_package, status=1).stderr
+        report = uwcql(*evaluate, *env, env=own_package).stdout
+    for line in (r" +9 +20 +-\d", "mean return .* 95% interval", "normalized score  none", "uncertainty ", "latency "):
+        assert re.search(f"^{line}", report, re.MULTILINE)
+    uwcql(*suggested(report)[:1], "policy.onnx", *suggested(report)[2:], env=own_package)
+
+
+def test_json_is_alone_on_standard_output(hopper_policy):
+    result = json.loads(uwcql("evaluate", hopper_policy, "--json", "--episodes", 3).stdout)
+    assert result["env_id"] == "Hopper-v5"
+    assert result["mean_return"] == pytest.approx(sum(result["returns"]) / 3)
+    assert 0 < result["normalized_score"] < 100
+
+
+def test_the_demo_shows_both_scores_and_the_scraped_uncertainty():
+    output = uwcql("demo", "--steps", 20).stdout
+    dataset_score = float(re.search(r"normalized score +-?[\d.]+ \(dataset: ([\d.]+)\)", output)[1])
+    assert 35 < dataset_score < 45
+    assert 'uwcql_uncertainty_count{model="policy"} 10000.0' in output
+    assert Path(suggested(output)[1]).is_file()
+    assert [path.name for path in Path().iterdir()] == ["runs"]
+
+
+def test_server_options_come_from_the_environment(point_policy):
+    port, metrics_port = free_port(), free_port()
+    variables = {"UWCQL_POLICY": str(point_policy), "UWCQL_PORT": str(port), "UWCQL_METRICS_PORT": str(metrics_port)}
+    with serving(ports=(), env=os.environ | variables) as server:
+        assert (server.address, server.metrics_url) == (f"127.0.0.1:{port}", f"http://127.0.0.1:{metrics_port}/metrics")
+        [line] = uwcql("serve", env=variables, status=1).stderr.splitlines()
+        assert "the port is in use" in line
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("train absent.hdf5", "no file or folder absent.hdf5"),
+        ("train --config absent.toml", "absent.toml: No such file"),
+        ("train --resume", "no run under ./runs"),
+        ("export", "start with `uwcql train`"),
+        ("export --out notes.txt", "must end in .onnx"),
+        ("serve", "`uwcql export` writes one"),
+        ("serve --port 70000", "Ports go from 0 to 65535"),
+        ("evaluate 127.0.0.1:{port}", "No server answers"),
+        ("health 127.0.0.1:{port}", "No server answers"),
+        ("collect random", "Name one with --env"),
+        ("collect random --env Hopper-v5 --episodes 0", "from 1 to"),
+    ],
+)
+def test_a_mistake_gets_one_line(arguments, cause):
+    result = uwcql(*arguments.format(port=free_port()).split(), status=1)
+    [line] = result.stderr.splitlines()
+    assert cause in line
+    assert (result.stdout, list(Path().iterdir())) == ("", [])
+
+
+def test_help_imports_nothing_heavy():
+    imports = uwcql("--help", command=(sys.executable, "-X", "importtime", "-m", "uwcql.cli")).stderr
+    assert re.search(r"\btyper\b", imports)
+    assert not re.search(r"\b(numpy|grpc|torch|onnxruntime|gymnasium)\b", imports)
+
+
+@pytest.mark.parametrize("module", ["uwcql.serving", "uwcql.trainer.exporting"])
+def test_telemetry_is_off_before_onnxruntime_loads(module, monkeypatch):
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
+    spy = (
+        "import os, sys\n"
+        "sys.addaudithook(lambda event, details: event == 'import' and details[0] == 'onnxruntime'"
+        " and print(os.environ.get('ORT_DISABLE_TELEMETRY')))\n"
+        f"import {module}"
+    )
+    assert uwcql(command=(sys.executable, "-c", spy)).stdout == "1\n"

@@ -1,0 +1,204 @@
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+from helpers import point_arrays, write_hdf5
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_array_equal
+
+from uwcql.protos.errors import UwcqlError
+from uwcql.trainer.data.loading import describe, load_dataset
+
+
+def three_episodes(**changes):
+    """A fall after rows 0-1, a time limit after rows 2-4, and rows 5-6 cut off with no flag."""
+    observations = np.float32([[10], [11], [20], [21], [22], [30], [31]])
+    return {
+        "observations": observations,
+        "next_observations": observations + 1,
+        "actions": np.linspace(0, 60, 7, dtype=np.float32)[:, None],
+        "rewards": np.float32([1, 2, 3, 4, 5, 6, 7]),
+        "terminals": np.bool([0, 1, 0, 0, 0, 0, 0]),
+        "timeouts": np.bool([0, 0, 0, 0, 1, 0, 0]),
+    } | changes
+
+
+def load(arrays, name="log.hdf5", **attributes):
+    return load_dataset(write_hdf5(name, arrays, **attributes))
+
+
+def sized(observations, actions, rows=4):
+    return {
+        "observations": np.random.default_rng(0).normal(size=(rows, observations)),
+        "actions": np.zeros((rows, actions)),
+        "rewards": np.ones(rows),
+        "terminals": np.zeros(rows),
+    }
+
+
+def test_time_limits_are_not_terminals():
+    dataset = load(three_episodes())
+    assert dataset.terminals.tolist() == [0, 1, 0, 0, 0, 0, 0]
+    assert dataset.next_observations.ravel().tolist() == [11, 12, 21, 22, 23, 31, 32]
+    assert dataset.episode_lengths.tolist() == [2, 3, 2]
+    assert dataset.episode_returns.tolist() == [3, 12, 13]
+
+
+def test_without_next_observations_steps_with_no_successor_are_dropped():
+    dataset = load(three_episodes(next_observations=None))
+    assert dataset.observations.ravel().tolist() == [10, 11, 20, 21, 30]
+    assert dataset.next_observations.ravel().tolist() == [11, 11, 21, 22, 31]
+    assert dataset.terminals.tolist() == [0, 1, 0, 0, 0]
+    assert dataset.episode_lengths.tolist() == [2, 2, 1]
+    assert dataset.episode_returns.tolist() == [3, 12, 13]
+
+
+def test_next_observations_made_by_shifting_do_not_cross_episodes():
+    dataset = load(three_episodes(next_observations=np.float32([[11], [20], [21], [22], [30], [31], [32]])))
+    assert dataset.observations.ravel().tolist() == [10, 11, 20, 21, 30, 31]
+    assert dataset.next_observations.ravel().tolist() == [11, 11, 21, 22, 31, 32]
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.lists(st.tuples(st.integers(1, 5), st.booleans()), max_size=6), st.booleans())
+def test_no_transition_crosses_an_episode_end(episodes, has_next):
+    episodes = [(2, False), *episodes]
+    observations = np.float32(
+        [[100 * number + t] for number, (length, _) in enumerate(episodes) for t in range(length)]
+    )
+    ends = [(t == length - 1, falls) for length, falls in episodes for t in range(length)]
+    dataset = load(
+        {
+            "observations": observations,
+            "next_observations": observations + 1 if has_next else None,
+            "actions": observations,
+            "rewards": np.ones(len(ends)),
+            "terminals": [end and falls for end, falls in ends],
+            "timeouts": [end and not falls for end, falls in ends],
+        }
+    )
+    assert (dataset.next_observations - dataset.observations == 1)[~dataset.terminals].all()
+    assert dataset.terminals.sum() == sum(falls for _, falls in episodes)
+    assert dataset.episode_returns.tolist() == [length for length, _ in episodes]
+    assert dataset.episode_lengths.tolist() == [length - (not has_next and not falls) for length, falls in episodes]
+
+
+@pytest.mark.parametrize(
+    "rewrite",
+    [
+        lambda arrays: {name: array.astype(np.float64) for name, array in arrays.items()},
+        lambda arrays: {name: array.reshape(7, 1) for name, array in arrays.items()},
+        lambda arrays: {name: array.ravel() for name, array in arrays.items()},
+        lambda arrays: {name.title(): array for name, array in arrays.items()},
+        lambda arrays: arrays | {"metadata/algorithm": "SAC", "infos/qpos": np.zeros((7, 3))},
+        lambda arrays: arrays | {"timeouts": None},
+        lambda arrays: arrays | {"timeouts": None, "episode_terminals": np.float32([0, 1, 0, 0, 1, 0, 0])},
+        lambda arrays: arrays | {"timeouts": np.bool([0, 1, 0, 0, 1, 0, 0])},
+    ],
+    ids=["float64", "columns", "flat", "capitals", "extras", "no-timeouts", "d3rlpy", "fall-at-the-limit"],
+)
+def test_other_spellings_give_the_same_transitions(rewrite):
+    assert load(rewrite(three_episodes())).summary() == load(three_episodes()).summary()
+
+
+def test_unmarked_time_limits_are_counted_from_the_environment():
+    arrays = sized(11, 3, rows=2500)
+    arrays["terminals"][99] = 1
+    assert load(arrays, "hopper_medium.hdf5").episode_returns.tolist() == [100, 1000, 1000, 400]
+
+
+@pytest.mark.parametrize(
+    ("name", "attributes", "env_id"),
+    [
+        ("hopper_medium-v2.hdf5", {}, "Hopper-v4"),
+        ("HalfCheetah-medium-expert.h5", {}, "HalfCheetah-v4"),
+        ("walker2d_random-v1.hdf5", {}, "Walker2d-v4"),
+        ("hopper_medium.hdf5", {"env_id": "Hopper-v5"}, "Hopper-v5"),
+        ("log.hdf5", {"env_id": np.bytes_("Hopper-v5")}, "Hopper-v5"),
+        ("antmaze-medium-play-v0.hdf5", {}, ""),
+    ],
+)
+def test_the_environment_comes_from_the_attribute_or_the_name(name, attributes, env_id):
+    assert load(three_episodes(), name, **attributes).environment.id == env_id
+
+
+def test_d4rl_ant_loses_its_empty_columns_and_fits_v4():
+    arrays = sized(111, 8)
+    arrays["observations"][:, 27:] = 0
+    card = describe(load(arrays, "ant_medium-v2.hdf5"), "Ant-v4")
+    assert (card.observation_size, card.reference_returns.expert) == (27, 3879.7)
+
+
+def test_bounds_come_from_the_environment_or_else_the_data():
+    card = describe(load(sized(11, 3), "hopper_medium.hdf5"))
+    assert (card.action_low, card.action_high) == ([-1] * 3, [1] * 3)
+    card = describe(load(three_episodes()))
+    assert (card.action_low, card.action_high, card.environment.id) == ([0], [60], "")
+
+
+def test_only_an_environment_that_the_user_named_must_fit(caplog):
+    dataset = load(three_episodes(), "hopper_medium.hdf5")
+    assert describe(dataset).action_high == [60]
+    assert "Going on without an environment" in caplog.text
+    with pytest.raises(UwcqlError, match="it has 11 observations and 3 actions, not 1 and 1"):
+        describe(dataset, "Hopper-v4")
+
+
+def test_an_attribute_cannot_name_a_module(monkeypatch):
+    Path("planted.py").write_text("open('imported', 'w')")
+    monkeypatch.syspath_prepend(".")
+    assert describe(load(three_episodes(), env_id="planted:Point-v0")).action_high == [60]
+    assert not Path("imported").exists()
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"rewards": None}, "lacks the arrays rewards"),
+        ({"rewards": np.ones(6)}, "rewards has 6 rows, but observations has 7"),
+        ({"rewards": np.ones((7, 2))}, "one value a step"),
+        ({"rewards": np.float32([1, 1, 1, np.inf, 1, 1, 1])}, "rewards has inf at row 3"),
+        ({"actions": np.where(np.eye(7, 2, -4), np.nan, 0)}, "actions has nan at row 4, column 0"),
+        ({"actions": np.arange(7)}, "continuous actions"),
+        ({"observations": np.zeros((7, 8, 8, 3), np.uint8)}, "not images"),
+        ({"observations": np.zeros((0, 3))}, "observations is empty"),
+        ({"next_observations": np.zeros((7, 2))}, "next_observations has shape"),
+        ({"terminals": np.full(7, 0.99)}, "only 0 or 1"),
+        ({"terminals": np.array([b"no"] * 7)}, "terminals is empty or is not an array of numbers"),
+        ({"next_observations": None, "terminals": np.zeros(7), "timeouts": np.ones(7)}, "no step in it"),
+    ],
+)
+def test_bad_arrays_are_named(changes, message):
+    with pytest.raises(UwcqlError, match=message):
+        load(three_episodes(**changes))
+
+
+def test_bad_files_are_named():
+    whole = write_hdf5("whole.hdf5", point_arrays()).read_bytes()
+    Path("cut.hdf5").write_bytes(whole[: len(whole) // 2])
+    Path("table.csv").write_text("a,b\n")
+    for source, message in [
+        ("cut.hdf5", "cut short"),
+        ("table.csv", "not an HDF5 file"),
+        ("absent.hdf5", "no file or folder absent.hdf5"),
+        (".", "not a Minari dataset"),
+    ]:
+        with pytest.raises(UwcqlError, match=message):
+            load_dataset(source)
+
+
+def test_a_huge_file_is_refused_before_it_is_read():
+    with h5py.File("huge.hdf5", "w") as file:
+        for name in ("observations", "actions", "rewards", "terminals"):
+            file.create_dataset(name, (10**11,), "f4", chunks=True)
+    with pytest.raises(UwcqlError, match="the limit is 2,000,000,000"):
+        load_dataset("huge.hdf5")
+
+
+def test_loading_keeps_every_value():
+    arrays = point_arrays()
+    dataset = load(arrays)
+    for name in ("observations", "actions", "rewards", "next_observations"):
+        assert_array_equal(getattr(dataset, name), arrays[name])

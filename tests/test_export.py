@@ -1,0 +1,142 @@
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+from helpers import QUICK, ROOT, point_arrays, write_hdf5
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+from numpy.testing import assert_allclose
+
+from uwcql.protos.errors import UwcqlError
+from uwcql.serving import LocalPolicy
+from uwcql.trainer import export, exporting, served_policy, train
+
+
+@pytest.fixture(scope="module")
+def session(point_policy):
+    return onnxruntime.InferenceSession(point_policy, providers=["CPUExecutionProvider"])
+
+
+@pytest.fixture(scope="module")
+def policy(point_policy):
+    return LocalPolicy(point_policy)
+
+
+def test_the_file_works_alone_in_a_default_session(session, point_policy):
+    assert [(tensor.name, tensor.shape) for tensor in session.get_inputs()] == [("observation", ["batch", 2])]
+    outputs = session.run(None, {"observation": np.float32([[850, 7], [1150, 7], [1000, 7]])})
+    named = {tensor.name: output for tensor, output in zip(session.get_outputs(), outputs, strict=True)}
+    assert list(named) == ["action", "q_value", "q_variance", "novelty", "uncertainty"]
+    assert [(output.shape, output.dtype) for output in outputs] == [((3, 1), "f4")] + [((3,), "f4")] * 4
+    assert named["action"][0] > 80 > 20 > named["action"][1]
+    assert (named["q_variance"] > 0).all()
+    assert list(point_policy.parent.iterdir()) == [point_policy]
+
+
+def test_the_card_is_in_the_file_and_local_paths_are_not(session, point_policy, point_file):
+    card = json.loads(session.get_modelmeta().custom_metadata_map["uwcql.model_card"])
+    assert (card["format_version"], card["environment"]["id"], card["training"]["steps"]) == (1, "Point-v0", 1500)
+    assert (card["dataset"]["transitions"], card["dataset"]["episodes"]) == (4000, 200)
+    onnx.checker.check_model(point_policy, full_check=True)
+    for path in (ROOT, point_file.parent, Path(torch.__file__).parent):
+        assert str(path).encode() not in point_policy.read_bytes()
+
+
+def test_a_row_gets_the_same_answer_alone_and_in_a_batch(policy):
+    observations = point_arrays(episodes=2)["observations"]
+    together = policy.act(observations)
+    for row in (0, 17, 39):
+        for alone, batched in zip(policy.act(observations[row]), together, strict=True):
+            assert_allclose(alone, batched[row], rtol=1e-3, atol=1e-4)
+
+
+def test_uncertainty_spreads_evenly_on_new_data_and_rises_off_it(policy):
+    healthy = policy.act(point_arrays(seed=1)["observations"]).uncertainty
+    assert_allclose(np.quantile(healthy, [0.25, 0.5, 0.9]), [0.25, 0.5, 0.9], atol=0.06)
+    far = policy.act([[3000, 7], [30_000, 7], [1000, 12]])
+    assert far.uncertainty.tolist() == [1, 1, 1]
+    assert far.novelty[1] > 5 * far.novelty[0]
+
+
+def test_a_proposal_changes_the_scores_and_not_the_action(policy):
+    own = policy.act([1100, 7])
+    assert_allclose(np.hstack(policy.score([1100, 7], own.action)), np.hstack(own), rtol=1e-3, atol=1e-4)
+    wrong_way = policy.score([1100, 7], [100])
+    assert wrong_way.action == own.action
+    assert wrong_way.q_value < own.q_value
+    assert policy.score([1100, 7], [1000]).uncertainty == 1
+
+
+@given(arrays(np.float32, (3, 3), elements=st.floats(width=32, allow_nan=False, allow_infinity=False)))
+def test_any_finite_input_gets_a_finite_answer_within_bounds(session, values):
+    for proposal in ({}, {"proposed_action": values[:, 2:]}):
+        action, *scores = session.run(None, {"observation": values[:, :2], **proposal})
+        assert ((action >= 0) & (action <= 100)).all()
+        assert np.isfinite(scores).all()
+
+
+def test_a_single_transition_exports():
+    one = {name: array[:1] for name, array in point_arrays().items()}
+    step = LocalPolicy(export(train(write_hdf5("one.hdf5", one), **QUICK))).act([0, 0])
+    assert (step.action, step.uncertainty) == (one["actions"][0], 1)
+
+
+def test_a_file_without_variance_is_not_written(point_run, monkeypatch):
+    Path("policy.onnx").write_text("the old one")
+    monkeypatch.setattr(served_policy, "draw_masks", lambda samples, width, *_: torch.ones(2, 2, samples, width))
+    with pytest.raises(UwcqlError, match="q_variance"):
+        export(point_run)
+    assert [path.read_text() for path in Path().iterdir()] == ["the old one"]
+
+
+def test_a_file_that_differs_from_torch_is_not_written(point_run, monkeypatch):
+    convert = exporting._to_onnx
+
+    def convert_then_drift(policy, card):
+        model = onnx.load_from_string(convert(policy, card).SerializeToString())
+        policy.actor.output.bias += 0.1
+        return model
+
+    monkeypatch.setattr(exporting, "_to_onnx", convert_then_drift)
+    with pytest.raises(UwcqlError, match="differs from torch"):
+        export(point_run)
+    assert not Path("policy.onnx").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "edit", "message"),
+    [
+        ("checkpoint.safetensors", lambda content: content[:100], "damaged"),
+        ("card.json", lambda content: content[:100], "damaged"),
+        ("config.toml", lambda content: content.replace(b"version = 1", b"version = 2"), "Upgrade uwcql"),
+        ("config.toml", lambda content: content.replace(b"size = 32", b"size = 16"), "does not match"),
+    ],
+)
+def test_a_damaged_or_newer_run_is_named(point_run, name, edit, message):
+    path = Path(shutil.copytree(point_run, "run"), name)
+    path.write_bytes(edit(path.read_bytes()))
+    with pytest.raises(UwcqlError, match=message):
+        export("run")
+
+
+def test_other_files_are_not_taken_for_policies(point_policy):
+    model = onnx.load(point_policy)
+    model.metadata_props[0].value = '{"format_version": 2}'
+    onnx.save(model, "newer.onnx")
+    del model.metadata_props[:]
+    onnx.save(model, "foreign.onnx")
+    Path("cut.onnx").write_bytes(point_policy.read_bytes()[:5000])
+    for name, message in [
+        ("newer", "Upgrade"),
+        ("foreign", "no uwcql model card"),
+        ("cut", "damaged"),
+        ("no", "no policy"),
+    ]:
+        with pytest.raises(UwcqlError, match=message):
+            LocalPolicy(f"{name}.onnx")

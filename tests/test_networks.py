@@ -1,0 +1,83 @@
+import copy
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+from uwcql.trainer.adam import Adam
+from uwcql.trainer.networks import Critics, draw_masks
+from uwcql.trainer.novelty import Calibration, FeatureDistance
+from uwcql.trainer.scales import Scales
+
+
+@pytest.fixture
+def generator():
+    return torch.Generator().manual_seed(0)
+
+
+@pytest.fixture
+def critics(generator):
+    return Critics(5, 2, 256, generator)
+
+
+@pytest.fixture
+def inputs(generator):
+    return torch.randn(8, 5, generator=generator), torch.rand(8, 2, generator=generator)
+
+
+def test_closed_form_variance_agrees_with_sampled_dropout(critics, inputs, generator):
+    values, variance = critics.with_variance(*inputs, rate=0.1)
+    with torch.no_grad():
+        sampled = critics.with_masks(critics.first_products(*inputs), draw_masks(4000, 256, 0.1, generator))
+    assert_close(values, critics(*inputs))
+    assert_close(variance, sampled.var(-1), rtol=0.2, atol=0)
+
+
+def test_masks_of_ones_give_the_plain_value(critics, inputs):
+    values = critics.with_masks(critics.first_products(*inputs), torch.ones(2, 2, 3, 256))
+    assert_close(values, critics(*inputs).unsqueeze(-1).expand(-1, -1, 3))
+
+
+def test_bfloat16_keeps_small_differences_between_large_values(critics, inputs):
+    torch.nn.init.constant_(critics.output.bias, 1000)  # where bfloat16 moves in steps of 4
+    assert_close(critics(inputs[0].bfloat16(), inputs[1]), critics(*inputs), atol=0.02, rtol=0)
+
+
+def test_adam_matches_torch(critics, inputs):
+    twin = copy.deepcopy(critics)
+    ours, theirs = Adam(critics), torch.optim.Adam(twin.parameters(), lr=1e-3)
+    for _ in range(3):
+        ours.minimize(critics(*inputs).square().mean(), 1e-3)
+        theirs.zero_grad()
+        twin(*inputs).square().mean().backward()
+        theirs.step()
+    assert_close(critics.state_dict(), twin.state_dict(), atol=1e-4, rtol=0)
+
+
+@given(st.floats(-1e6, 1e6, width=32), st.floats(0, 1e6, width=32), st.floats(-1, 1, width=32))
+def test_restored_actions_stay_within_bounds(low, width, action):
+    scales = Scales(1, [low], [low + width])
+    for restored in scales.restore_actions(torch.tensor([[action], [-1.0], [1.0]])):
+        assert scales.action_low <= restored <= scales.action_high
+        assert scales.normalize_actions(restored).isfinite()
+
+
+def test_feature_distance_counts_deviations_along_each_direction(generator):
+    distance = FeatureDistance(torch.randn(100_000, 2, generator=generator) * torch.tensor([1.0, 2.0]) + 5)
+    points = torch.tensor([[8.0, 5.0], [5.0, 11.0], [8.0, 13.0]])
+    assert_close(distance(points), torch.tensor([3.0, 3.0, 5.0]) / 2**0.5, rtol=0.02, atol=0)
+
+
+def test_calibration_gives_the_share_of_lower_scores():
+    calibration = Calibration(torch.arange(10_001.0))
+    scores = torch.tensor([-5.0, 2500, 9900, 9990, 1e9])
+    assert_close(calibration(scores), torch.tensor([0, 0.25, 0.99, 0.999, 1]))
+
+
+@given(st.lists(st.floats(0, 1e6), min_size=1, max_size=30), st.lists(st.floats(0, 1e12), min_size=2, max_size=30))
+def test_calibration_never_falls_and_stays_within_0_and_1(healthy, scores):
+    shares = Calibration(torch.tensor(healthy))(torch.tensor(sorted(scores)))
+    assert (shares.diff() >= 0).all()
+    assert 0 <= shares[0] <= shares[-1] <= 1

@@ -1,0 +1,111 @@
+"""Installs into clean environments, which alone can show a missing dependency or file. These need a package index."""
+
+import json
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import tomllib
+import zipfile
+from pathlib import Path
+
+import pytest
+from helpers import QUICK, ROOT, free_port, running, serving, uwcql, write_settings
+from packaging.requirements import Requirement
+
+pytestmark = pytest.mark.install
+
+
+def run(*command, **options):
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def install(folder, requirement):
+    if not folder.exists():
+        run(sys.executable, "-m", "venv", folder)
+    run(folder / "bin/pip", "install", "--no-compile", "--constraint", ROOT / "constraints.txt", requirement)
+    return (folder / "bin/uwcql",)
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dist")
+    run(sys.executable, "-m", "build", "--outdir", folder, ROOT)  # through the source distribution
+    [wheel] = folder.glob("*.whl")
+    return wheel
+
+
+def test_the_wheel_is_one_namespace_with_its_data(wheel):
+    names = zipfile.ZipFile(wheel).namelist()
+    assert {name.split("/")[0] for name in names if ".dist-info" not in name} == {"uwcql"}
+    assert {"uwcql/protos/policy.proto", "uwcql/trainer/data/halfcheetah_medium.npz"} <= set(names)
+    assert "uwcql/__init__.py" not in names  # it would hide the other folders from an editable install
+
+
+def test_each_extra_of_the_wheel_is_enough_for_its_commands(wheel, tmp_path, hopper_policy):
+    command = install(tmp_path / "env", wheel)
+    assert 'pip install "uwcql[eval]"' in uwcql("evaluate", command=command, status=1).stderr
+
+    install(tmp_path / "env", f"{wheel}[eval]")
+    uwcql("evaluate", hopper_policy, command=command)
+    assert 'pip install "uwcql[train]"' in uwcql("train", command=command, status=1).stderr
+
+    install(tmp_path / "env", f"{wheel}[train]")
+    uwcql("train", "--config", write_settings("quick.toml", **QUICK), command=command)
+    uwcql("export", command=command)
+    with serving(command=command) as server:
+        result = json.loads(uwcql("evaluate", server.address, "--json", command=command).stdout)
+    assert (result["env_id"], len(result["returns"])) == ("HalfCheetah-v5", 10)
+
+
+def test_the_dockerfiles_commands_install_start_and_check_a_server(tmp_path, point_policy):
+    """No image is built: the instructions run here, with their folders moved into a temporary one."""
+    text = (ROOT / "Dockerfile").read_text()
+    for folder in ("/src", "/opt/uwcql", "/models"):
+        text = text.replace(folder, f"{tmp_path}{folder}")
+    instructions = [line.split(maxsplit=1) for line in text.splitlines() if line and not line.startswith("#")]
+    last = dict(instructions)
+    assert last["USER"].split(":")[0] not in ("0", "root")
+
+    Path("src").mkdir()
+    for name in (line[1:] for line in (ROOT / ".dockerignore").read_text().split() if line.startswith("!")):
+        (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, Path("src", name))
+    for words in (shlex.split(rest) for kind, rest in instructions if kind == "RUN"):
+        run(*(sys.executable if word == "python" else word for word in words))
+    shutil.rmtree("src")
+    installed = run("opt/uwcql/bin/pip", "freeze")
+    assert "onnxruntime" in installed
+    assert not [name for name in ("torch", "mujoco", "gymnasium") if name in installed]
+
+    Path("models").mkdir()
+    shutil.copy(point_policy, "models/policy.onnx")
+    env = dict(os.path.expandvars(rest).split("=", 1) for kind, rest in instructions if kind == "ENV")
+    env |= {"UWCQL_HOST": "127.0.0.1", "UWCQL_PORT": str(free_port()), "UWCQL_METRICS_PORT": "0"}
+    health_check = json.loads(last["HEALTHCHECK"].split("CMD")[1])
+    with running(*json.loads(last["ENTRYPOINT"]), env=env, stdout=subprocess.PIPE) as server:
+        assert server.stdout.readline().startswith("Serving")
+        uwcql(command=health_check, env=env)
+        server.terminate()
+        assert server.wait(timeout=30) == 0
+    uwcql(command=health_check, env=env, status=1)
+
+
+def test_every_dependency_is_pinned_within_its_range():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    lines = (ROOT / "constraints.txt").read_text().lower().replace("_", "-").splitlines()
+    pins = dict(line.split("==") for line in lines if "==" in line)
+    for group in (project["dependencies"], *project["optional-dependencies"].values()):
+        for requirement in map(Requirement, group):
+            assert requirement.name == "uwcql" or pins[requirement.name] in requirement.specifier
+
+
+def test_the_generated_code_matches_the_proto():
+    run(sys.executable, "-m", "grpc_tools.protoc", f"-I{ROOT}/protos", "--python_out=.", "--pyi_out=.",
+        "--grpc_python_out=.", "uwcql/protos/policy.proto")  # fmt: skip
+    generated = list(Path("uwcql/protos").iterdir())
+    assert len(generated) == 3
+    for path in generated:
+        assert path.read_text() == (ROOT / "protos" / path).read_text(), "run `make protos`"

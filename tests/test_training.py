@@ -1,0 +1,198 @@
+import json
+import shutil
+import signal
+import subprocess
+import tomllib
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import QUICK, UWCQL, point_arrays, running, wait_for, write_hdf5, write_settings
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+from uwcql.evaluator import evaluate
+from uwcql.protos.errors import UwcqlError
+from uwcql.serving import LocalPolicy
+from uwcql.trainer import export, load_dataset, train
+from uwcql.trainer.config import TrainConfig, parse_config, read_settings
+from uwcql.trainer.replay import Replay
+from uwcql.trainer.run_folder import RunFolder
+from uwcql.trainer.scales import Scales
+
+LONG = QUICK | {"steps": 1200, "checkpoint_every": 100, "log_every": 30}
+
+
+def state(run):
+    return RunFolder(Path(run)).checkpoint().tensors
+
+
+def log(run):
+    return [json.loads(line) for line in Path(run, "metrics.jsonl").read_text().splitlines()]
+
+
+def test_it_learns_from_random_actions(point_policy):
+    result = evaluate(LocalPolicy(point_policy))
+    # Heading straight for the target earns about -1.
+    assert result.dataset_return < -20
+    assert result.mean_return > -4
+
+
+def test_the_run_folder_has_the_resolved_settings_and_a_log(point_run):
+    config = tomllib.loads((point_run / "config.toml").read_text())
+    assert config.keys() == {"format_version", *TrainConfig.model_fields}
+    assert config["batch_size"] == 64
+    assert "auto" not in config.values()
+    records = log(point_run)
+    assert [record["step"] for record in records] == [250, 500, 750, 1000, 1250, 1500]
+    assert records[-1]["mean_return"] > -4
+
+
+def test_q_values_are_in_reward_units():
+    arrays = point_arrays() | {"rewards": np.full(4000, 30.0)}
+    timed_out = train(write_hdf5("limit.hdf5", arrays), discount=0.5, **QUICK | {"steps": 300})
+    assert LocalPolicy(export(timed_out)).act([1000, 7]).q_value == pytest.approx(60, rel=0.1)
+    fallen = train(write_hdf5("fall.hdf5", arrays | {"terminals": np.ones(4000)}), **QUICK | {"steps": 300})
+    assert log(fallen)[-1]["q_value"] == pytest.approx(30, rel=0.1)
+
+
+def test_the_penalty_lowers_the_value_of_actions_outside_the_data():
+    arrays = point_arrays() | {"actions": np.full((4000, 1), 50.0)}
+    path = write_hdf5("still.hdf5", arrays)
+    gaps = [
+        log(train(path, env="Point-v0", conservative_weight=weight, discount=0.5, **QUICK | {"steps": 300}))[-1][
+            "q_gap"
+        ]
+        for weight in (0, 5)
+    ]
+    assert gaps[1] < min(gaps[0], 0)
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_a_seed_repeats_and_each_setting_matters(point_file, precision):
+    def weights(**settings):
+        return state(train(point_file, precision=precision, **QUICK | settings))["critics.second.weight"]
+
+    first = weights()
+    assert torch.equal(first, weights())
+    assert not torch.equal(first, weights(seed=1))
+    assert not torch.equal(first, weights(uncertainty_weights=False))
+
+
+def test_units_do_not_change_what_is_learned():
+    arrays = point_arrays()
+    factors = {"rewards": 1024, "observations": 1 / 64, "next_observations": 1 / 64, "actions": 8}
+    scaled = arrays | {name: arrays[name] * factor for name, factor in factors.items()}
+    first, second = (state(train(write_hdf5("log.hdf5", data), **QUICK)) for data in (arrays, scaled))
+    assert_close(first["actor.output.weight"], second["actor.output.weight"])
+
+
+def test_episodes_are_drawn_by_return():
+    arrays = point_arrays(episodes=2) | {"rewards": np.repeat([0.0, 1.0], 20)}
+    replay = Replay(load_dataset(write_hdf5("two.hdf5", arrays)), Scales(2, [0], [100]), np.log(3), torch.float32)
+    assert replay.sample(20_000, torch.Generator().manual_seed(0)).rewards.mean() == pytest.approx(0.75, abs=0.01)
+    assert replay.typical_value(discount=0.9) == pytest.approx(7.5)
+
+
+@pytest.fixture(scope="module")
+def unbroken(point_file, tmp_path_factory):
+    return train(point_file, out=tmp_path_factory.mktemp("unbroken"), **LONG)
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
+def test_a_stopped_run_resumes_to_the_same_weights(point_file, unbroken, stop):
+    command = (*UWCQL, "train", point_file, "--out", "runs/mine", "--config", write_settings("long.toml", **LONG))
+    metrics = Path("runs/mine/metrics.jsonl")
+    with running(*command, stderr=subprocess.PIPE) as process:
+        wait_for(lambda: metrics.exists() and metrics.read_text().count("\n") >= 5)
+        process.send_signal(signal.SIGSTOP)
+        with pytest.raises(UwcqlError, match="Another process is training"):
+            train(resume=True)
+        process.send_signal(stop)
+        process.send_signal(signal.SIGCONT)
+        errors = process.communicate()[1]
+    saved, logged = RunFolder(Path("runs/mine")).checkpoint().step, log("runs/mine")[-1]["step"]
+    if stop == signal.SIGKILL:
+        assert logged - 100 <= saved < 1200
+    else:
+        assert logged <= saved < 1200
+        assert process.returncode == 130
+        assert "uwcql train --resume --out runs/mine" in errors
+    with pytest.raises(UwcqlError, match="--unfinished"):
+        export()
+    with pytest.raises(UwcqlError, match="is not the data"):
+        train(write_hdf5("other.hdf5", point_arrays(seed=1)), resume=True)
+
+    run = train(shutil.copy(point_file, "moved.hdf5"), resume=True)
+    assert_close(state(run), state(unbroken), rtol=0, atol=0)
+    assert [record | {"seconds": 0} for record in log(run)] == [record | {"seconds": 0} for record in log(unbroken)]
+
+
+def test_a_run_is_never_overwritten(point_file):
+    run = train(point_file, out="run", resume=True, **QUICK)
+    before = (run / "checkpoint.safetensors").read_bytes()
+    with pytest.raises(UwcqlError, match="already holds a run"):
+        train(point_file, out="run", **QUICK)
+    with pytest.raises(UwcqlError, match="was started with steps = 60"):
+        train(out="run", resume=True, steps=100)
+    train(out="run", resume=True, device="auto")
+    assert (run / "checkpoint.safetensors").read_bytes() == before
+    with pytest.raises(UwcqlError, match="not an empty folder"):
+        train(point_file, out=".", **QUICK)
+
+
+def test_a_runs_config_repeats_it(point_file):
+    run = train(point_file, **QUICK)
+    assert_close(state(train(config=run / "config.toml")), state(run), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("rate", "cause"), [(1e3, "times what any policy could earn"), (1e30, "no longer finite")])
+def test_a_diverged_run_stops_and_is_neither_resumed_nor_exported(point_file, rate, cause):
+    with pytest.raises(UwcqlError, match=f"diverged by step 10: .*{cause}"):
+        train(point_file, critic_learning_rate=rate, log_every=10, **QUICK)
+    for action in (lambda: train(resume=True), lambda: export(unfinished=True)):
+        with pytest.raises(UwcqlError, match="diverged"):
+            action()
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+def test_a_cuda_run_exports(point_file):
+    run = train(point_file, env="Point-v0", device="cuda", **QUICK | {"steps": 1500, "discount": 0.9})
+    assert evaluate(LocalPolicy(export(run))).mean_return > -4
+
+
+def test_settings_as_people_save_them():
+    Path("saved.toml").write_bytes(b"\xef\xbb\xbf# Mine\r\n\r\nBatch-Size = 128\r\nsteps = 1e5\r\nseed = '3'\r\n")
+    config = parse_config(read_settings(Path("saved.toml")))
+    assert (config.batch_size, config.steps, config.seed) == (128, 100_000, 3)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("batchsize = 1", "Did you mean 'batch_size'"),
+        ("steps = 0", "steps = 0 is not valid"),
+        ("discount = nan", "discount = nan is not valid"),
+        ("discount = 0,99", "line 1"),
+        ("seed = 1\nSeed = 2", "twice"),
+        ("env = 'os:Point-v0'", "'os:Point-v0' is not available"),
+        ("#" * 70_000, "too large"),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_bad_settings_are_named(point_file, text, message):
+    Path("bad.toml").write_text(text)
+    with pytest.raises(UwcqlError, match=message):
+        train(point_file, config="bad.toml")
+    assert not Path("runs").exists()
+
+
+@given(st.sampled_from(sorted(TrainConfig.model_fields)), st.floats() | st.integers() | st.text() | st.lists(st.none()))
+def test_any_value_is_taken_or_refused_by_name(name, value):
+    try:
+        outcome = repr(parse_config({name: value}))
+    except UwcqlError as error:
+        outcome = str(error)
+    assert f"{name}=" in outcome or f"setting {name} = " in outcome
