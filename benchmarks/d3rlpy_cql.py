@@ -1,6 +1,5 @@
 """d3rlpy's side of training_speed.py. It runs in an environment of its own, since d3rlpy pins an older Gymnasium."""
 
-import json
 import sys
 import time
 
@@ -24,7 +23,7 @@ def main(dataset_file: str, steps: int, warm_up: int) -> None:
         callback=lambda *_: times.append(time.perf_counter()),
     )
     seconds = times[-1] - times[warm_up - 1]
-    print(json.dumps({"version": d3rlpy.__version__, "rate": cql.batch_size * steps / seconds}))
+    print(cql.batch_size * steps / seconds)
 
 
 if __name__ == "__main__":

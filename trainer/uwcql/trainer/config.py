@@ -21,7 +21,7 @@ class TrainConfig(BaseModel):
 
     dataset: str = Field(defaults.BUILTIN_DATASET, min_length=1)
     env: str | None = None
-    steps: int = Field(60_000, ge=1, le=10**9)
+    steps: int = Field(30_000, ge=1, le=10**9)
     seed: int = Field(defaults.SEED, ge=0, lt=2**32)
 
     batch_size: int = Field(256, ge=1, le=2**16)
@@ -33,10 +33,10 @@ class TrainConfig(BaseModel):
     actor_delay: int = Field(2, ge=1)
     target_noise: float = Field(0.2, ge=0)
     target_noise_clip: float = Field(0.5, ge=0)
-    cloning_weight: float = Field(0.1, ge=0)
+    cloning_weight: float = Field(0.15, ge=0)
     return_preference: float = Field(5.0, ge=0, le=50)
 
-    conservative_weight: float = Field(0.05, ge=0)
+    conservative_weight: float = Field(0.25, ge=0)
     penalized_share: float = Field(0.25, gt=0, le=1)
     sampled_actions: int = Field(8, ge=2, le=256, multiple_of=2)
     sample_noise: float = Field(0.2, gt=0)
@@ -46,7 +46,7 @@ class TrainConfig(BaseModel):
 
     log_every: int = Field(250, ge=1)
     checkpoint_every: int = Field(2500, ge=1)
-    evaluate_every: int = Field(10_000, ge=1)
+    evaluate_every: int = Field(5000, ge=1)
     evaluation_episodes: int = Field(5, ge=0, le=1000)
 
     # A run stores what these three resolved to, because its weights depend on them.

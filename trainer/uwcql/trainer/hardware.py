@@ -8,8 +8,8 @@ import torch
 from uwcql.protos.errors import UwcqlError
 from uwcql.trainer.config import TrainConfig
 
-# An update's products are small, so further threads would mostly wait for each other.
-MAX_AUTOMATIC_THREADS = 4
+# An update's products are small, so more threads gain little, and all of them stall when one loses its core.
+MAX_AUTOMATIC_THREADS = 2
 
 
 def resolve_hardware(config: TrainConfig) -> TrainConfig:
