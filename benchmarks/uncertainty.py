@@ -40,7 +40,5 @@ def report(policy_file: str) -> str:
 
 
 if __name__ == "__main__":
-    print(
-        "| policy | noise of 0.3 deviations | one sign flipped | sensors shuffled | random action | healthy above 0.99 |"
-    )
+    print("| policy | sensor noise | one sign flipped | sensors shuffled | random action | healthy above 0.99 |")
     print("|---|---|---|---|---|---|", *map(report, sys.argv[1:]), sep="\n")

@@ -2,11 +2,12 @@ import json
 import os
 import re
 import shlex
+import signal
 import sys
 from pathlib import Path
 
 import pytest
-from helpers import QUICK, ROOT, free_port, serving, uwcql, write_settings
+from helpers import QUICK, ROOT, UWCQL, free_port, running, serving, uwcql, wait_for, write_settings
 
 
 def suggested(output):
@@ -29,6 +30,17 @@ def test_each_command_prints_a_next_one_that_works():
     for line in (r" +9 +20 +-\d", "mean return .* 95% interval", "normalized score  none", "uncertainty ", "latency "):
         assert re.search(f"^{line}", report, re.MULTILINE)
     uwcql(*suggested(report)[:1], "policy.onnx", *suggested(report)[2:], env=own_package)
+
+
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
+def test_a_stopped_collection_can_be_started_again(stop):
+    arguments = ("collect", "random", "--env", "Hopper-v5", "--out", "data", "--episodes")
+    with running(*UWCQL, *arguments, 100_000) as process:
+        wait_for(lambda: list(Path().rglob("main_data.hdf5")))
+        process.send_signal(stop)
+        process.wait()
+    assert stop == signal.SIGKILL or not list(Path("data").iterdir())
+    uwcql(*arguments, 2)
 
 
 def test_json_is_alone_on_standard_output(hopper_policy):
@@ -63,10 +75,12 @@ def test_server_options_come_from_the_environment(point_policy):
         ("train --config absent.toml", "absent.toml: No such file"),
         ("train --resume", "no run under ./runs"),
         ("export", "start with `uwcql train`"),
-        ("export --out notes.txt", "must end in .onnx"),
+        ("export --out notes.txt", "ends in .onnx"),
         ("serve", "`uwcql export` writes one"),
         ("serve --port 70000", "Ports go from 0 to 65535"),
         ("evaluate 127.0.0.1:{port}", "No server answers"),
+        ("evaluate http://127.0.0.1:{port}", "not an address like 127.0.0.1:50051"),
+        ("evaluate 50051", "neither a policy file nor a server's HOST:PORT"),
         ("health 127.0.0.1:{port}", "No server answers"),
         ("collect random", "Name one with --env"),
         ("collect random --env Hopper-v5 --episodes 0", "from 1 to"),

@@ -161,6 +161,8 @@ def test_an_attribute_cannot_name_a_module(monkeypatch):
         ({"rewards": np.ones((7, 2))}, "one value a step"),
         ({"rewards": np.float32([1, 1, 1, np.inf, 1, 1, 1])}, "rewards has inf at row 3"),
         ({"actions": np.where(np.eye(7, 2, -4), np.nan, 0)}, "actions has nan at row 4, column 0"),
+        ({"observations": np.arange(7) + 1.7e9}, "column 0 of observations varies by only 6 around 1.7e"),
+        ({"rewards": np.full(7, 1e300)}, "fit float32"),
         ({"actions": np.arange(7)}, "continuous actions"),
         ({"observations": np.zeros((7, 8, 8, 3), np.uint8)}, "not images"),
         ({"observations": np.zeros((0, 3))}, "observations is empty"),
@@ -187,6 +189,30 @@ def test_bad_files_are_named():
     ]:
         with pytest.raises(UwcqlError, match=message):
             load_dataset(source)
+
+
+@pytest.mark.parametrize("way", ["link", "external", "virtual"])
+def test_an_array_cannot_name_another_file(way):
+    write_hdf5("private.hdf5", {"secret": np.ones(7, "f4")})
+    with h5py.File(write_hdf5("log.hdf5", three_episodes(rewards=None)), "a") as file:
+        if way == "link":
+            file["rewards"] = h5py.ExternalLink("private.hdf5", "secret")
+        elif way == "external":
+            file.create_dataset("rewards", (7,), "u1", external=[("private.hdf5", 0, 7)])
+        else:
+            layout = h5py.VirtualLayout((7,), "f4")
+            layout[:] = h5py.VirtualSource("private.hdf5", "secret", (7,))
+            file.create_virtual_dataset("rewards", layout)
+    with pytest.raises(UwcqlError, match="rewards is stored in another file"):
+        load_dataset("log.hdf5")
+
+
+def test_fragments_are_left_out_of_the_mean_return_and_early_falls_are_not():
+    arrays = sized(2, 1, rows=24) | {"timeouts": np.isin(np.arange(24), [9, 10, 20])}
+    arrays["terminals"][21] = 1
+    dataset = load(arrays)
+    assert dataset.episode_returns.tolist() == [10, 1, 10, 1, 2]
+    assert (dataset.summary().episodes, dataset.summary().mean_return) == (5, 7)
 
 
 def test_a_huge_file_is_refused_before_it_is_read():

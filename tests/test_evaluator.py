@@ -14,7 +14,7 @@ from uwcql.protos.card import normalized_score
 from uwcql.protos.errors import UwcqlError
 from uwcql.protos.policy_pb2 import Environment, ReferenceReturns
 from uwcql.serving import LocalPolicy, PolicyServer
-from uwcql.trainer import export, train
+from uwcql.trainer import collect, export, train
 
 
 def test_remote_and_local_scores_are_equal(hopper_policy):
@@ -95,6 +95,13 @@ def test_a_policy_trained_without_an_environment_needs_one(point_file):
     with pytest.raises(UwcqlError, match="Name one with --env"):
         evaluate(policy)
     assert evaluate(policy, env="Point-v0").lengths == [20] * 10
+
+
+def test_the_datasets_score_stays_on_its_own_tasks_scale(caplog):
+    policy = LocalPolicy(export(train(collect("random", env="Walker2d-v5", episodes=2), **QUICK)))
+    result = evaluate(policy, episodes=1, env="HalfCheetah-v5")
+    assert result.dataset_score == pytest.approx(100 * (result.dataset_return - 1.629008) / 4590.670992)
+    assert "trained for Walker2d-v5, not for HalfCheetah-v5" in caplog.text
 
 
 def test_a_server_that_is_down_is_named():

@@ -6,6 +6,7 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import gymnasium as gym
+import h5py
 import minari
 import numpy as np
 import pytest
@@ -85,6 +86,8 @@ def test_dict_observations_from_collection_to_evaluation():
     assert evaluate(policy, episodes=2).lengths == [20, 20]
     with pytest.raises(UwcqlError, match="no entry 'a/b'"):
         policy.act({"z": [900]})
+    with pytest.raises(UwcqlError, match="'a/b' has 1 values, not 2"):
+        policy.act({"z": [900, 7], "a": {"b": [8]}})
 
 
 def test_the_environment_keeps_its_options_and_references():
@@ -135,6 +138,14 @@ def test_an_environment_that_cannot_be_rebuilt_is_not_replaced_by_the_plain_one(
 def test_bad_datasets_are_named(options, message):
     with pytest.raises(UwcqlError, match=message):
         load_dataset(create(**options))
+
+
+def test_an_episode_cannot_name_another_file():
+    with h5py.File(create() / "main_data.hdf5", "a") as file:
+        del file["episode_1/rewards"]
+        file["episode_1/rewards"] = h5py.ExternalLink("private.hdf5", "secret")
+    with pytest.raises(UwcqlError, match="episode_1/rewards is stored in another file"):
+        load_dataset("toy/point-v0")
 
 
 def test_a_cut_data_file_is_named():
@@ -212,7 +223,7 @@ def test_a_missing_dataset_is_downloaded_whole_or_not_at_all(hub, root):
     assert "no such dataset" in uwcql("train", "toy/other-v0", *arguments, env=hub.env, status=1).stderr
     hub.refuses = True
     assert "downloading it failed" in uwcql("train", "toy/point-v0", *arguments, env=hub.env, status=1).stderr
-    assert not [path for path in root.rglob("*") if path.is_file() and path.name != "namespace_metadata.json"]
+    assert list((root / "toy").iterdir()) == []
     hub.refuses = False
     uwcql("train", "toy/point-v0", *arguments, env=hub.env)
     assert minari.load_dataset("toy/point-v0").total_steps == 5

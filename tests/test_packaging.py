@@ -61,6 +61,17 @@ def test_each_extra_of_the_wheel_is_enough_for_its_commands(wheel, tmp_path, hop
     assert (result["env_id"], len(result["returns"])) == ("HalfCheetah-v5", 10)
 
 
+def test_a_git_url_installs_what_the_wheel_holds(wheel, tmp_path):
+    run("git", "init", "--bare", "repository")
+    git = ("git", f"--git-dir={tmp_path}/repository", f"--work-tree={ROOT}")
+    run(*git, "add", "--all", cwd=ROOT)
+    run(*git, "-c", "user.name=test", "-c", "user.email=test@example.com", "commit", "--no-gpg-sign", "--message=copy")
+    run(sys.executable, "-m", "pip", "install", "--no-deps", "--target=site", f"git+file://{tmp_path}/repository")
+    with zipfile.ZipFile(wheel) as archive:
+        for name in (name for name in archive.namelist() if name.startswith("uwcql/")):
+            assert Path("site", name).read_bytes() == archive.read(name)
+
+
 def test_the_dockerfiles_commands_install_start_and_check_a_server(tmp_path, point_policy):
     """No image is built: the instructions run here, with their folders moved into a temporary one."""
     text = (ROOT / "Dockerfile").read_text()

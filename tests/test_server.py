@@ -53,6 +53,13 @@ def test_calls_and_streams_answer_as_the_file_does(client, point_policy, observa
     assert_equal(tuple(client.score(observation, proposal)), tuple(local.score(observation, proposal)))
 
 
+def test_an_episode_can_be_held_without_with(client):
+    episode = client.episode()
+    assert episode.act(ROW).action < 50
+    episode.close()
+    assert refusal(episode.act, ROW)[0] == "FAILED_PRECONDITION"
+
+
 def test_model_info(client):
     info = client.info()
     assert (info.name, info.card.environment.id, info.card.action_high) == ("point", "Point-v0", [100])
@@ -69,6 +76,7 @@ def test_model_info(client):
         ([1, np.nan], "NaN at index [1]"),
         ([ROW, [-np.inf, 1]], "infinity at index [1, 0]"),
         ([ROW, [1]], "not an array of numbers"),
+        (np.full(2, 1e300), "fit float32"),
         (["a", "b"], "not an array of numbers"),
     ],
 )
@@ -89,6 +97,11 @@ def test_bad_proposals_and_lanes_are_refused(client):
         assert episode.act([ROW, ROW], lanes=np.array([9, 4])).action.shape == (2, 1)
         assert "a lane of its own" in refusal(episode.act, [ROW, ROW], [4, 4])[1]
         assert "failed earlier" in refusal(episode.act, ROW)[1]
+
+
+@pytest.mark.parametrize("timeout", [None, 0, np.inf, np.nan])
+def test_a_client_always_has_a_deadline(timeout):
+    assert "timeout" in refusal(PolicyClient, "127.0.0.1:1", timeout)[1]
 
 
 def test_limits(client, monkeypatch):

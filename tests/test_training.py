@@ -8,16 +8,19 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import QUICK, UWCQL, point_arrays, running, wait_for, write_hdf5, write_settings
+from helpers import QUICK, ROOT, UWCQL, point_arrays, running, uwcql, wait_for, write_hdf5, write_settings
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from uwcql.evaluator import evaluate
 from uwcql.protos.errors import UwcqlError
+from uwcql.protos.policy_pb2 import ModelCard
 from uwcql.serving import LocalPolicy
 from uwcql.trainer import export, load_dataset, train
 from uwcql.trainer.config import TrainConfig, parse_config, read_settings
+from uwcql.trainer.divergence import divergence
+from uwcql.trainer.learner import Learner
 from uwcql.trainer.replay import Replay
 from uwcql.trainer.run_folder import RunFolder
 from uwcql.trainer.scales import Scales
@@ -38,6 +41,15 @@ def test_it_learns_from_random_actions(point_policy):
     # Heading straight for the target earns about -1.
     assert result.dataset_return < -20
     assert result.mean_return > -4
+
+
+def test_a_glitch_in_the_log_blinds_neither_the_policy_nor_its_uncertainty():
+    arrays = point_arrays()
+    arrays["observations"][100::500, 0] = -99_999_999
+    run = train(write_hdf5("glitch.hdf5", arrays), env="Point-v0", **QUICK | {"steps": 1500, "discount": 0.9})
+    policy = LocalPolicy(export(run))
+    assert evaluate(policy).mean_return > -4
+    assert policy.act([[3000, 7], [-99_999_999, 7]]).uncertainty.tolist() == [1, 1]
 
 
 def test_the_run_folder_has_the_resolved_settings_and_a_log(point_run):
@@ -96,6 +108,14 @@ def test_episodes_are_drawn_by_return():
     assert replay.typical_value(discount=0.9) == pytest.approx(7.5)
 
 
+def test_a_fragment_is_drawn_like_an_average_episode():
+    arrays = {name: array[:41] for name, array in point_arrays().items()} | {
+        "rewards": np.repeat([-3.0, -1, 0], [20, 20, 1])
+    }
+    replay = Replay(load_dataset(write_hdf5("cut.hdf5", arrays)), Scales(2, [0], [100]), np.log(4), torch.float32)
+    assert replay.typical_value(discount=0) == pytest.approx((20 * -3 + 4 * 20 * -1) / (20 + 4 * 20 + 2))
+
+
 @pytest.fixture(scope="module")
 def unbroken(point_file, tmp_path_factory):
     return train(point_file, out=tmp_path_factory.mktemp("unbroken"), **LONG)
@@ -130,6 +150,37 @@ def test_a_stopped_run_resumes_to_the_same_weights(point_file, unbroken, stop):
     assert [record | {"seconds": 0} for record in log(run)] == [record | {"seconds": 0} for record in log(unbroken)]
 
 
+def test_resuming_needs_the_package_of_the_environment_again(point_file, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))
+    options = ("--out", "run", "--env", "helpers:Point-v0")
+    with running(
+        *UWCQL, "train", point_file, *options, "--config", write_settings("long.toml", **LONG), stderr=subprocess.PIPE
+    ) as process:
+        wait_for(lambda: Path("run/metrics.jsonl").exists() and Path("run/metrics.jsonl").stat().st_size)
+        process.terminate()
+        assert " ".join(("uwcql train --resume", *options)) in process.communicate()[1]
+    assert "--env PACKAGE:ID" in uwcql("train", "--resume", "--out", "run", status=1).stderr
+    uwcql("train", "--resume", *options)
+    assert "mean_return" in log("run")[-1]
+
+
+def test_a_broken_critic_whose_values_stay_in_range_counts_as_diverged():
+    learner = Learner(TrainConfig(), ModelCard(observation_size=1, action_size=1, action_low=[0], action_high=[1]))
+
+    def cause(variance, loss):
+        metrics = {"q_value": 50.0, "q_variance": variance, "critic_loss": loss}
+        return divergence({name: torch.tensor(value) for name, value in metrics.items()}, learner, largest_reward=1.75)
+
+    # The largest value is (1.75 + 0.25) / 0.01.
+    assert "no longer fits" in cause(variance=201.0**2, loss=37.0)
+    assert cause(variance=199.0**2, loss=37.0) is cause(variance=201.0**2, loss=35.0) is None
+
+
+def test_a_strong_penalty_is_not_taken_for_divergence():
+    path = write_hdf5("flat.hdf5", point_arrays() | {"rewards": np.ones(4000)})
+    assert log(train(path, discount=0, conservative_weight=5, **QUICK | {"steps": 1000}))[-1]["step"] == 1000
+
+
 def test_a_run_is_never_overwritten(point_file):
     run = train(point_file, out="run", resume=True, **QUICK)
     before = (run / "checkpoint.safetensors").read_bytes()
@@ -137,7 +188,11 @@ def test_a_run_is_never_overwritten(point_file):
         train(point_file, out="run", **QUICK)
     with pytest.raises(UwcqlError, match="was started with steps = 60"):
         train(out="run", resume=True, steps=100)
-    train(out="run", resume=True, device="auto")
+    with pytest.raises(UwcqlError, match="is not the data"):
+        train(write_hdf5("other.hdf5", point_arrays(seed=1)), resume=True, out="run")
+    with pytest.raises(UwcqlError, match="no run to resume in rnu"):
+        train(out="rnu", resume=True)
+    assert train(out="run", resume=True, device="auto") == train("run", resume=True) == run
     assert (run / "checkpoint.safetensors").read_bytes() == before
     with pytest.raises(UwcqlError, match="not an empty folder"):
         train(point_file, out=".", **QUICK)

@@ -41,6 +41,7 @@ def _set_up(
 ) -> None:
     """Train a policy offline, serve it over gRPC, and get an uncertainty score with every action."""
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # gRPC's own log would repeat our errors
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # stop as for Ctrl-C, cleaning up
     logging.basicConfig(format="%(message)s")
     logging.getLogger("uwcql").setLevel(logging.INFO)
 
@@ -104,7 +105,6 @@ def serve(
     """Serve a policy over gRPC, with Prometheus metrics, until Ctrl-C or SIGTERM. Port 0 picks a free port."""
     from uwcql.serving import PolicyServer
 
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     with PolicyServer(policy, host, port, metrics_port) as server, suppress(KeyboardInterrupt):
         print(f"Serving {policy} on {server.address}, with metrics at {server.metrics_url}")
         print(display.next_command("evaluate", server.address), flush=True)
@@ -148,7 +148,7 @@ def collect(
     from uwcql.trainer.data.collecting import collect
 
     folder = collect(policy, out, env, episodes, noise, seed)
-    print(f"Wrote {episodes} episodes to {folder}")
+    print(f"Wrote {folder}")
     print(display.next_command("train", folder, *(("--env", env) if env and ":" in env else ())))
 
 

@@ -20,7 +20,8 @@ def evaluation_report(result: Evaluation) -> str:
     interval = ", 95% interval {:.1f} to {:.1f}".format(*result.return_interval) if result.return_interval else ""
     score = "none: this environment has no reference returns"
     if result.normalized_score is not None:
-        score = f"{result.normalized_score:.1f} (dataset: {result.dataset_score:.1f}); 0 is random, 100 is expert"
+        beside = "" if result.dataset_score is None else f" (dataset: {result.dataset_score:.1f})"
+        score = f"{result.normalized_score:.1f}{beside}; 0 is random, 100 is expert"
     return "\n".join(
         [
             result.env_id,

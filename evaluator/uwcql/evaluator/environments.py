@@ -52,7 +52,9 @@ def import_environment(name: str) -> str:
         try:
             importlib.import_module(module)
         except (ImportError, TypeError) as error:
-            raise UwcqlError(f"Cannot import {module!r} for the environment {env_id}: {error}") from None
+            raise UwcqlError(
+                f"Cannot import {module!r}: {error}. Install it, or add its folder to PYTHONPATH."
+            ) from None
     return env_id
 
 

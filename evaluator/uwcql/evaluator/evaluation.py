@@ -1,5 +1,6 @@
 """Scoring a policy on seeded episodes."""
 
+import logging
 import re
 import time
 from contextlib import AbstractContextManager, nullcontext
@@ -9,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from uwcql.client import Policy, PolicyClient
-from uwcql.evaluator.environments import check_fit, choose_environment, import_environment, make_environment
+from uwcql.evaluator.environments import check_fit, choose_environment, import_environment, make_environment, task_name
 from uwcql.evaluator.rollout import roll_out
 from uwcql.evaluator.statistics import confidence_interval
 from uwcql.protos import defaults
@@ -17,6 +18,8 @@ from uwcql.protos.card import normalized_score
 from uwcql.protos.errors import UwcqlError
 from uwcql.protos.policy_pb2 import Environment, ModelCard, ReferenceReturns
 from uwcql.protos.tensors import Floats
+
+logger = logging.getLogger(__name__)
 
 MAX_EPISODES = 100_000
 # About one healthy step in a hundred lies above this.
@@ -76,7 +79,9 @@ def evaluate(
         return_interval=confidence_interval(returns),
         normalized_score=normalized_score(mean_return, references),
         dataset_return=card.dataset.mean_return,
-        dataset_score=normalized_score(card.dataset.mean_return, references),
+        dataset_score=normalized_score(
+            card.dataset.mean_return, card.reference_returns if card.environment.id else references
+        ),
         mean_uncertainty=float(uncertainty.mean()),
         high_uncertainty_share=float((uncertainty > HIGH_UNCERTAINTY).mean()),
         latency_p50_ms=1000 * float(np.percentile(latencies, 50)),
@@ -99,6 +104,8 @@ def environment_for(card: ModelCard, env: str | None) -> tuple[Environment, Refe
         raise UwcqlError("This policy was trained without an environment. Name one with --env.")
     with make_environment(environment) as instance:
         check_fit(instance, card, "this policy")
+    if card.environment.id and task_name(card.environment.id) != task_name(environment.id):
+        logger.warning("This policy was trained for %s, not for %s.", card.environment.id, environment.id)
     return environment, references
 
 
@@ -106,6 +113,8 @@ def open_policy(target: str | Path) -> AbstractContextManager[Policy]:
     """A client if `target` is HOST:PORT, and otherwise a policy file."""
     if re.fullmatch(r".+:\d+", str(target)) and not Path(target).exists():
         return PolicyClient(str(target))
+    if Path(target).suffix != ".onnx" and not Path(target).is_file():
+        raise UwcqlError(f"{target} is neither a policy file nor a server's HOST:PORT.")
     from uwcql.serving import LocalPolicy  # a remote evaluation need not load onnxruntime
 
     return nullcontext(LocalPolicy(target))

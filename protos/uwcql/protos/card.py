@@ -47,15 +47,24 @@ def flatten_observation(observation: Any, fields: Sequence[ObservationField], ba
 
     With `batch`, each array has a first axis of rows, which is kept.
     """
-    parts = [_entry(observation, field) for field in fields] if fields else [as_floats(observation, "observation")]
-    return np.concatenate([part.reshape(len(part), -1) if batch else part.ravel() for part in parts], axis=-1)
+    if fields:
+        return np.concatenate([_entry(observation, field, batch) for field in fields], axis=-1)
+    return _flat(observation, "observation", batch)
 
 
-def _entry(observation: Any, field: ObservationField) -> Floats:
+def _flat(values: Any, name: str, batch: bool) -> Floats:
+    array = as_floats(values, name)
+    return array.reshape(len(array), -1) if batch else array.ravel()
+
+
+def _entry(observation: Any, field: ObservationField, batch: bool) -> Floats:
     name = "/".join(field.path)
     try:
         for key in field.path:
             observation = observation[key if isinstance(observation, Mapping) else int(key)]
     except (LookupError, TypeError, ValueError):
         raise PolicyError(f"The observation has no entry {name!r}.") from None
-    return as_floats(observation, f"observation entry {name!r}")
+    entry = _flat(observation, f"observation entry {name!r}", batch)
+    if entry.shape[-1] != field.size:
+        raise PolicyError(f"The observation entry {name!r} has {entry.shape[-1]} values, not {field.size}.")
+    return entry

@@ -13,9 +13,10 @@ Floats = NDArray[np.float32]
 
 def as_floats(values: ArrayLike, name: str) -> Floats:
     try:
-        return np.asarray(values, dtype=np.float32)
-    except (TypeError, ValueError, OverflowError) as error:
-        raise PolicyError(f"The {name} is not an array of numbers: {first_line(error)}") from None
+        with np.errstate(over="raise"):
+            return np.asarray(values, dtype=np.float32)
+    except (TypeError, ValueError, ArithmeticError) as error:
+        raise PolicyError(f"The {name} is not an array of numbers that fit float32: {first_line(error)}") from None
 
 
 def write_tensor(tensor: Tensor, array: Floats) -> None:

@@ -3,8 +3,9 @@
 import queue
 import threading
 import time
+from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from typing import Any, Self
 
@@ -17,6 +18,7 @@ from uwcql.protos import defaults, policy_pb2, policy_pb2_grpc
 from uwcql.protos.errors import PolicyError
 from uwcql.protos.tensors import as_floats, write_tensor
 
+MAX_TIMEOUT_SECONDS = 86_400
 CHANNEL_OPTIONS = (
     ("grpc.enable_http_proxy", 0),  # gRPC would send even loopback calls to $http_proxy
     ("grpc.max_receive_message_length", defaults.MAX_MESSAGE_BYTES),
@@ -26,20 +28,29 @@ CHANNEL_OPTIONS = (
 )
 
 
-class PolicyClient:
-    """A connection to a server. Each call or step has `timeout` seconds, and every failure is a `PolicyError`."""
-
-    def __init__(self, address: str = defaults.ADDRESS, timeout: float = defaults.TIMEOUT_SECONDS) -> None:
-        self.address = address
-        self.timeout = timeout
-        self._channel = grpc.insecure_channel(address, options=CHANNEL_OPTIONS)
-        self._stub = policy_pb2_grpc.PolicyServiceStub(self._channel)
-
+class _Closing(AbstractContextManager[Any]):
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class PolicyClient(_Closing):
+    """A connection to a server. Each call or step has `timeout` seconds, and every failure is a `PolicyError`."""
+
+    def __init__(self, address: str = defaults.ADDRESS, timeout: float = defaults.TIMEOUT_SECONDS) -> None:
+        if not isinstance(address, str) or ":" not in address or address.startswith(("http://", "https://")):
+            raise PolicyError(f"{address!r} is not an address like {defaults.ADDRESS}.")
+        if timeout is None or not 0 < timeout <= MAX_TIMEOUT_SECONDS:
+            raise PolicyError(f"The timeout must be above 0 and at most {MAX_TIMEOUT_SECONDS} seconds, not {timeout}.")
+        self.address = address
+        self.timeout = timeout
+        self._channel = grpc.insecure_channel(address, options=CHANNEL_OPTIONS)
+        self._stub = policy_pb2_grpc.PolicyServiceStub(self._channel)
 
     def close(self) -> None:
         self._channel.close()
@@ -77,10 +88,10 @@ class PolicyClient:
         with self._failures():
             return read_step(self._stub.Score(request, timeout=self.timeout).decisions)
 
-    def episode(self) -> closing["RemoteEpisode"]:
-        """Open a stream, which is faster than a call for each step."""
+    def episode(self) -> "RemoteEpisode":
+        """Open a stream, which is faster than a call for each step. Close it, or use it in a `with`."""
         with self._failures():
-            return closing(RemoteEpisode(self))
+            return RemoteEpisode(self)
 
     @contextmanager
     def _failures(self) -> Iterator[None]:
@@ -101,7 +112,7 @@ class PolicyClient:
         return PolicyError(messages.get(code) or details or code.name, code.name)
 
 
-class RemoteEpisode:
+class RemoteEpisode(_Closing):
     """One stream, for one thread at a time. A failed step ends it."""
 
     def __init__(self, client: PolicyClient) -> None:

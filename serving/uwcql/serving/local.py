@@ -46,7 +46,7 @@ class LocalPolicy:
         observations = _checked(observation_array(observation, self), "observation", self.card.observation_size)
         rows = observations.size // observations.shape[-1]
         if len(lanes) and not len(lanes) == len(set(lanes)) == rows:
-            raise PolicyError(f"Each of the {rows} rows needs a lane of its own, but {len(set(lanes))} are given.")
+            raise PolicyError(f"Each of the {rows} rows needs a lane of its own: no lane may be missing or repeat.")
         return self._decide(observation=observations)
 
     def score(self, observation: Observation, proposed_action: ArrayLike) -> Step:

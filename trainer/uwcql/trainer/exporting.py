@@ -34,14 +34,14 @@ def export(run: str | Path | None = None, out: str | Path = defaults.POLICY_FILE
     """Write the policy of `run`, or of the newest run. `out` is replaced only once the new file passes its checks."""
     out = Path(out)
     if out.suffix.lower() != ".onnx" or out.is_dir():
-        raise UwcqlError(f"The policy file's name must end in .onnx, and {out} is a folder or does not.")
+        raise UwcqlError(f"Cannot write {out}: --out must be a file whose name ends in .onnx.")
     folder = RunFolder(Path(run)) if run else RunFolder.newest()
     config, card, checkpoint, sample = folder.config(), folder.card(), folder.checkpoint(), folder.sample()
     folder.check_not_diverged()
     if checkpoint.step < config.steps and not unfinished:
         raise UwcqlError(
             f"{folder.path} is at step {checkpoint.step} of {config.steps}. "
-            "Finish it with `uwcql train --resume`, or export it as it is with --unfinished."
+            f"Finish it with `{folder.resume_command()}`, or export it as it is with --unfinished."
         )
     logger.info("Exporting %s at step %d", folder.path, checkpoint.step)
     learner = Learner(config, card).requires_grad_(False)

@@ -9,6 +9,13 @@ from pathlib import Path
 STAGING_PREFIX = ".uwcql-partial-"
 
 
+def is_free(folder: Path) -> bool:
+    """Whether `folder` is absent, or holds nothing but what a killed write left."""
+    if not folder.is_dir():
+        return not folder.exists()
+    return all(path.name.startswith(STAGING_PREFIX) for path in folder.iterdir())
+
+
 @contextmanager
 def staged(destination: Path) -> Iterator[Path]:
     """Yield a path to write a file or folder at; it becomes `destination` once the block succeeds."""

@@ -1,8 +1,6 @@
 """The training loop: updates, with logging, evaluation, checkpoints and a watch for divergence."""
 
 import logging
-import math
-import shlex
 import signal
 import sys
 import threading
@@ -23,6 +21,7 @@ from uwcql.protos.policy_pb2 import ModelCard
 from uwcql.protos.tensors import Floats
 from uwcql.trainer.config import TrainConfig
 from uwcql.trainer.data.dataset import Dataset
+from uwcql.trainer.divergence import divergence
 from uwcql.trainer.learner import Learner
 from uwcql.trainer.replay import Replay
 from uwcql.trainer.run_folder import Checkpoint, RunFolder
@@ -31,8 +30,6 @@ logger = logging.getLogger(__name__)
 
 # Apart from the seeds of `uwcql evaluate`, which count up from 0.
 FIRST_EVALUATION_SEED = 1_000_000
-# A run has diverged once a Q value on the data is this many times what any policy could earn.
-DIVERGENCE_FACTOR = 3
 
 
 class TrainingLoop:
@@ -46,7 +43,7 @@ class TrainingLoop:
         self._generator = torch.Generator(config.device).manual_seed(config.seed ^ 0x5EED)
         self._replay = Replay(dataset, self._learner.scales, config.return_preference, getattr(torch, config.precision))
         self._learner.start_values_at(self._replay.typical_value(config.discount))
-        self._largest_value = max(1.0, float(self._replay.columns.rewards.abs().max())) / (1 - config.discount)
+        self._largest_reward = float(self._replay.columns.rewards.abs().max())
         self._evaluates = config.evaluation_episodes > 0 and _has_environment(card)
 
     def checkpoint(self) -> Checkpoint:
@@ -58,7 +55,7 @@ class TrainingLoop:
         self._generator.set_state(checkpoint.tensors["generator"])
         self._step, self._seconds = checkpoint.step, checkpoint.seconds
 
-    def run(self) -> None:
+    def run(self, resume_command: str) -> None:
         """Train to the last step. Ctrl-C or SIGTERM saves a checkpoint and raises KeyboardInterrupt."""
         config, data = self._config, self._card.dataset
         logger.info(
@@ -88,8 +85,7 @@ class TrainingLoop:
                 if saves:
                     self._run.save(self.checkpoint())
                 if stopping and self._step < config.steps:
-                    command = f"uwcql train --resume --out {shlex.quote(str(self._run.path))}"
-                    raise KeyboardInterrupt(f"Stopped and saved at step {self._step}. Go on with: {command}")
+                    raise KeyboardInterrupt(f"Stopped and saved at step {self._step}. Go on with: {resume_command}")
 
     def _is_due(self, interval: int) -> bool:
         return self._step % interval == 0 or self._step == self._config.steps
@@ -100,13 +96,8 @@ class TrainingLoop:
         return {name: float(values.mean()) * to_reward_units.get(name, 1) for name, values in metrics.items()}
 
     def _stop_if_diverged(self, metrics: dict[str, Tensor]) -> None:
-        excess = float(metrics["q_value"].abs().max()) / self._largest_value
-        tensors = [*metrics.values(), *self._learner.parameters()]
-        if not all(math.isfinite(tensor.detach().sum()) for tensor in tensors):
-            cause = "its losses or weights are no longer finite"
-        elif excess > DIVERGENCE_FACTOR:
-            cause = f"its Q values reach {excess:.3g} times what any policy could earn from these rewards"
-        else:
+        cause = divergence(metrics, self._learner, self._largest_reward)
+        if cause is None:
             return
         self._run.mark_diverged(
             f"The run {self._run.path} diverged by step {self._step}: {cause}. "

@@ -32,7 +32,8 @@ class Replay:
             next_observations=scales.normalize_observations(on_device(dataset.next_observations)).to(precision),
             continues=on_device(~dataset.terminals).float(),
         )
-        returns = dataset.episode_returns
+        whole = dataset.whole_episodes()
+        returns = np.where(whole, dataset.episode_returns, dataset.episode_returns[whole].mean())
         ranks = (returns - returns.min()) / (np.ptp(returns) or 1.0)
         weights = np.repeat(np.exp(return_preference * ranks), dataset.episode_lengths)
         self._weights = on_device(weights / weights.sum())

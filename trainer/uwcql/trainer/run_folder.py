@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 import time
 from collections.abc import Iterator, Mapping
@@ -21,7 +22,7 @@ from uwcql.protos.card import card_from_json, card_to_json
 from uwcql.protos.errors import UwcqlError, first_line
 from uwcql.protos.policy_pb2 import ModelCard
 from uwcql.trainer.config import TrainConfig, parse_config, read_settings
-from uwcql.trainer.files import STAGING_PREFIX, staged
+from uwcql.trainer.files import STAGING_PREFIX, is_free, staged
 
 RUN_FORMAT_VERSION = 1
 FORMAT_KEY = "format_version"
@@ -68,11 +69,14 @@ class RunFolder:
     def exists(self) -> bool:
         return (self.path / CHECKPOINT).is_file()
 
+    def resume_command(self, env: str | None = None) -> str:
+        return shlex.join(["uwcql", "train", "--resume", "--out", str(self.path), *(["--env", env] if env else [])])
+
     def check_free(self) -> None:
         if self.exists():
             raise UwcqlError(f"{self.path} already holds a run. Go on with --resume, or choose another --out.")
         # A lock with no checkpoint is what a run leaves if it is killed as it starts.
-        if self.path.exists() and (self.path.is_file() or any(self.path.iterdir())) and not (self.path / LOCK).exists():
+        if not is_free(self.path) and not (self.path / LOCK).exists():
             raise UwcqlError(f"{self.path} exists and is not an empty folder. Choose another --out.")
 
     @contextmanager

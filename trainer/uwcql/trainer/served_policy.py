@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from uwcql.trainer.learner import Learner
 from uwcql.trainer.networks import draw_masks
 from uwcql.trainer.novelty import Calibration, FeatureDistance
+from uwcql.trainer.scales import plausible_range
 
 # The share of a run's sample that calibrates `uncertainty`. The rest fits `novelty`.
 CALIBRATION_SHARE = 1 / 3
@@ -26,8 +27,10 @@ class ServedPolicy(nn.Module):
         masks = draw_masks(config.dropout_samples, config.hidden_size, config.dropout_rate, generator)
         self.register_buffer("masks", torch.cat([torch.ones_like(masks[:, :, :1]), masks], dim=2))
 
-        observations = self.scales.normalize_observations(observations)
-        actions = self.scales.normalize_actions(actions).clamp(-1, 1)
+        # A glitch in the log must not make the same glitch look familiar in service.
+        is_sound = (observations == observations.clamp(*plausible_range(observations))).all(1)
+        observations = self.scales.normalize_observations(observations[is_sound])
+        actions = self.scales.normalize_actions(actions[is_sound]).clamp(-1, 1)
         self.calibration_rows = max(1, int(CALIBRATION_SHARE * len(actions)))
         fitted = slice(min(self.calibration_rows, len(actions) - 1), None)
         self.distance = FeatureDistance(_features(self.critics.first_products(observations[fitted], actions[fitted])))

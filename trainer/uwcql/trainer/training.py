@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from uwcql.evaluator.environments import import_environment
+from uwcql.evaluator.environments import import_environment, make_environment
 from uwcql.protos.card import POLICY_FORMAT_VERSION
 from uwcql.protos.errors import UwcqlError
 from uwcql.protos.policy_pb2 import TrainingSummary
@@ -35,14 +35,19 @@ def train(
 ) -> Path:
     """Train a policy and return its run folder. `settings` are fields of `TrainConfig`, and override `config`'s.
 
-    With `resume`, go on from the last checkpoint of `out` or of the newest run; if `out` has no run yet, start it.
+    With `resume`, go on from the last checkpoint of `out` or of the newest run.
+    If `out` has no run yet, `dataset` starts one.
     """
+    if resume and dataset and not out and RunFolder(Path(dataset)).exists():
+        dataset, out = None, dataset
     given = _given_settings(dataset, config, settings)
     run = RunFolder(Path(out)) if out else RunFolder.newest() if resume else None
     if run and resume and run.exists():
-        _resume(run, given)
+        _resume(run, given, settings.get("env"))
         return run.path
-    return _start(run, resolve_hardware(parse_config(given))).path
+    if resume and "dataset" not in given:
+        raise UwcqlError(f"There is no run to resume in {out}. Check --out, or name a dataset to start one there.")
+    return _start(run, resolve_hardware(parse_config(given)), settings.get("env")).path
 
 
 def _given_settings(dataset: str | Path | None, config: str | Path | None, settings: dict[str, Any]) -> dict[str, Any]:
@@ -57,7 +62,7 @@ def _given_settings(dataset: str | Path | None, config: str | Path | None, setti
     return given
 
 
-def _start(run: RunFolder | None, config: TrainConfig) -> RunFolder:
+def _start(run: RunFolder | None, config: TrainConfig, typed_env: str | None) -> RunFolder:
     if run:
         run.check_free()
     dataset = load_dataset(config.dataset, config.env)
@@ -71,13 +76,18 @@ def _start(run: RunFolder | None, config: TrainConfig) -> RunFolder:
         loop = TrainingLoop(config, card, dataset, run)
         run.create(config, card, _sample(dataset, config.seed), loop.checkpoint())
         del dataset  # the loop has its own, normalised copy
-        loop.run()
+        loop.run(run.resume_command(typed_env))
     return run
 
 
-def _resume(run: RunFolder, given: dict[str, Any]) -> None:
-    config, card = resolve_hardware(run.config()), run.card()
+def _resume(run: RunFolder, given: dict[str, Any], typed_env: str | None) -> None:
+    config, card = run.config(), run.card()
     run.check_not_diverged()
+    if config.device == "cuda" and not torch.cuda.is_available():
+        raise UwcqlError(f"{run.path} was started on a GPU, and needs one to resume.")
+    if config.env:
+        make_environment(card.environment).close()  # fails if the package that registers it was not named again
+    config = resolve_hardware(config)
     asked = resolve_hardware(parse_config(config.model_dump() | given))
     for name in given.keys() - {"dataset"}:  # the data may have moved; its checksum decides
         if getattr(asked, name) != getattr(config, name):
@@ -87,17 +97,20 @@ def _resume(run: RunFolder, given: dict[str, Any]) -> None:
             )
     with using_threads(config.threads), run.locked():
         checkpoint = run.checkpoint()
-        if checkpoint.step >= config.steps:
-            logger.info("%s has already finished its %d steps.", run.path, config.steps)
-            return
+        if Path(asked.dataset).is_absolute() and not Path(asked.dataset).exists():
+            raise UwcqlError(f"The run's data is no longer at {asked.dataset}. Name its new place as the dataset.")
         dataset = load_dataset(asked.dataset, config.env)
         if dataset.summary().checksum != card.dataset.checksum:
             raise UwcqlError(f"{asked.dataset} is not the data that {run.path} was started on. Name that dataset.")
+        if checkpoint.step >= config.steps:
+            logger.info("%s has already finished its %d steps.", run.path, config.steps)
+            return
         loop = TrainingLoop(config, card, dataset, run)
         del dataset
         loop.restore(checkpoint)
         run.rewind_log()
-        loop.run()
+        logger.info("Resuming from step %d", checkpoint.step)
+        loop.run(run.resume_command(typed_env))
 
 
 def _sample(dataset: Dataset, seed: int) -> dict[str, torch.Tensor]:

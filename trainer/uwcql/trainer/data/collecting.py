@@ -24,6 +24,7 @@ from uwcql.protos.errors import UwcqlError
 from uwcql.protos.policy_pb2 import Environment, ModelCard, ReferenceReturns
 from uwcql.protos.tensors import Floats
 from uwcql.trainer.data.minari_folder import DATASET_ID, data_folder, local_folder, write_minari
+from uwcql.trainer.files import is_free
 
 logger = logging.getLogger(__name__)
 
@@ -48,7 +49,7 @@ def collect(
     check_episodes(episodes, seed)
     if not 0 <= noise < math.inf:
         raise UwcqlError(f"The noise must be 0 or more, not {noise}.")
-    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+    if not is_free(folder):
         raise UwcqlError(f"{folder} already exists. Choose another --out, or delete it first.")
     rng = np.random.default_rng(seed)
 

@@ -12,8 +12,9 @@ import numpy as np
 from uwcql.evaluator.environments import D4RL_REFERENCES
 from uwcql.protos.errors import UwcqlError
 from uwcql.protos.policy_pb2 import Environment
-from uwcql.protos.tensors import Floats
-from uwcql.trainer.data.dataset import Dataset, Flags, check_finite, check_size
+from uwcql.protos.tensors import Floats, as_floats
+from uwcql.trainer.data.dataset import ROUNDING, Dataset, Flags, check_finite, check_size
+from uwcql.trainer.data.hdf5 import check_self_contained
 
 logger = logging.getLogger(__name__)
 
@@ -27,6 +28,7 @@ _ANT_V4_COLUMNS = 27
 
 def read_d4rl(path: Path, env_id: str | None = None) -> Dataset:
     """`env_id` gives the time limit of a file that does not mark its time limits."""
+    check_self_contained(path)
     with h5py.File(path, "r") as file:
         arrays = _read_arrays(file)
         recorded_id = np.asarray(file.attrs.get("env_id", "")).astype(str).item() or _env_from_name(path.name)
@@ -79,7 +81,7 @@ def _env_from_name(file_name: str) -> str:
 def _read_arrays(file: h5py.File) -> dict[str, Any]:
     keys = {key.lower(): key for key in file}
     if missing := [name for name in REQUIRED if name not in keys]:
-        raise UwcqlError(f"it lacks the arrays {', '.join(missing)}. A D4RL file has {', '.join(REQUIRED)}.")
+        raise UwcqlError(f"it lacks the arrays {', '.join(missing)}; it has {', '.join(list(file)[:20]) or 'none'}.")
     if len(keys) < len(file):
         raise UwcqlError("it has two arrays whose names differ only in letter case.")
     stored = {name: file[keys[name]] for name in (*REQUIRED, *OPTIONAL) if name in keys}
@@ -103,12 +105,26 @@ def _convert(name: str, stored: h5py.Dataset) -> Floats | Flags:
     if not is_table and stored.size != len(stored):
         raise UwcqlError(f"{name} has shape {stored.shape}, but must have one value a step.")
     shape = (len(stored), -1) if is_table else (-1,)
-    values = check_finite(stored[()].astype(np.float32, copy=False).reshape(shape), name)
+    exact = stored[()].reshape(shape)
+    values = check_finite(as_floats(exact, name), name)
+    if name == "observations" and exact.dtype.itemsize > values.dtype.itemsize:
+        _check_precision(exact)
     if is_table or name == "rewards":
         return values
     if (odd := np.flatnonzero((values != 0) & (values != 1))).size:
         raise UwcqlError(f"{name} has {values[odd[0]]} at row {odd[0]}, where only 0 or 1 can stand.")
     return values.astype(bool)
+
+
+def _check_precision(observations: np.ndarray) -> None:
+    """Policies take float32, which would erase a signal that rides on a far larger offset, as a timestamp does."""
+    offset, spread = np.abs(observations[0]), np.ptp(observations, axis=0)
+    # Smaller offsets and spreads than these are a constant with a simulator's rounding on it.
+    if (lost := np.flatnonzero((offset > 10) & (spread > 1e-12 * offset) & (spread < 4 * ROUNDING * offset))).size:
+        raise UwcqlError(
+            f"column {lost[0]} of observations varies by only {spread[lost[0]]:.3g} around {offset[lost[0]]:.3g}, "
+            "which float32 cannot hold. Subtract that offset, here and when you call the policy."
+        )
 
 
 def _episode_ends(arrays: dict[str, Any], env_id: str) -> Flags:

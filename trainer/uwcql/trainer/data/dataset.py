@@ -12,6 +12,8 @@ from uwcql.protos.tensors import Floats
 
 # Observation and action values in one dataset: 8 GB as float32, or 85 million HalfCheetah steps.
 MAX_VALUES = 2 * 10**9
+# A column whose deviation is below this share of its mean varies, in float32, only by rounding.
+ROUNDING = 1e-6
 
 Flags = NDArray[np.bool_]
 
@@ -37,6 +39,13 @@ class Dataset:
     observation_fields: tuple[ObservationField, ...] = ()
     action_bounds: tuple[Floats, Floats] | None = None
 
+    def whole_episodes(self) -> Flags:
+        """False for fragments, whose returns say nothing: episodes cut off before half the usual length."""
+        lengths = self.episode_lengths
+        usual_length = np.quantile(lengths, 0.5, weights=lengths, method="inverted_cdf")  # that of the median step
+        fell = self.terminals[np.cumsum(lengths) - 1] & (lengths > 0)
+        return fell | (2 * lengths >= usual_length)
+
     def summary(self) -> DatasetSummary:
         checksum = 0
         for array in (self.observations, self.actions, self.rewards, self.next_observations, self.terminals):
@@ -46,7 +55,7 @@ class Dataset:
             transitions=len(self.rewards),
             episodes=len(self.episode_returns),
             terminals=int(self.terminals.sum()),
-            mean_return=float(self.episode_returns.mean()),
+            mean_return=float(self.episode_returns[self.whole_episodes()].mean()),
             checksum=zlib.crc32(self.episode_lengths.data, checksum),
         )
 

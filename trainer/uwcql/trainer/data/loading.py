@@ -38,7 +38,7 @@ def load_dataset(source: str | Path = defaults.BUILTIN_DATASET, env_id: str | No
 
 def _locate(source: str) -> Path:
     path = Path(source).expanduser()
-    if path.name in ("main_data.hdf5", "metadata.json") and minari_folder.data_folder(path.parent):
+    if path.name in (minari_folder.HDF5_FILE, "metadata.json") and minari_folder.data_folder(path.parent):
         return path.parent
     if path.exists():
         return path

@@ -24,10 +24,12 @@ from uwcql.protos.errors import UwcqlError, first_line
 from uwcql.protos.policy_pb2 import Environment, ObservationField, ReferenceReturns
 from uwcql.protos.tensors import Floats
 from uwcql.trainer.data.dataset import Dataset, check_finite, check_size
+from uwcql.trainer.data.hdf5 import check_self_contained
 from uwcql.trainer.files import staged
 
 logger = logging.getLogger(__name__)
 
+HDF5_FILE = "main_data.hdf5"
 DATASET_ID = re.compile(r"([-\w]{2,}/)*[-\w]+-v\d+")
 # Wrappers that change neither observations, actions nor rewards.
 _PASSIVE_WRAPPERS = {"Monitor", "OrderEnforcing", "PassiveEnvChecker", "RecordEpisodeStatistics", "RecordVideo"}
@@ -47,12 +49,12 @@ def download(dataset_id: str) -> None:
     logger.info("Downloading %s", dataset_id)
     try:
         # Minari's own function writes in place, so a broken download would later pass for the dataset.
-        with staged(local_folder(dataset_id) / "data") as destination:
+        with staged(local_folder(dataset_id)) as destination:
             root = destination.with_name("download")
             get_cloud_storage().download_dataset(dataset_id, root)
             if not data_folder(root / dataset_id):
                 raise LookupError("the remote has no such dataset; `minari list remote` shows what it has")
-            (root / dataset_id / "data").rename(destination)
+            (root / dataset_id).rename(destination)
     except Exception as error:  # Minari passes on whatever its remote's library raises
         raise UwcqlError(
             f"{dataset_id} is not a file, a folder or a local Minari dataset, and downloading it failed: "
@@ -69,6 +71,9 @@ def read_minari(folder: Path) -> Dataset:
     observation_size, fields = observation_layout(storage.observation_space)
     low, high = action_bounds(storage.action_space)
     check_size(storage.total_steps * (observation_size + len(low)))
+
+    if storage.FORMAT == "hdf5":
+        check_self_contained(folder / HDF5_FILE)
 
     episodes = [
         _episode_arrays(episode, fields, observation_size, len(low))
