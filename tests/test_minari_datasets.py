@@ -1,5 +1,6 @@
 import hashlib
 import json
+import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -79,6 +80,14 @@ def test_dict_observations_have_one_order_in_every_format(data_format):
     assert [field.path for field in dataset.observation_fields] == [["a", "b"], ["z"]]
 
 
+@pytest.mark.parametrize("data_format", ["hdf5", "arrow"])
+def test_tuple_observations_are_joined_in_order(data_format):
+    observations = (np.float32([[1], [2]]), np.float32([[[3, 4]], [[5, 6]]]))
+    space = spaces.Tuple([spaces.Box(0, 9, (1,)), spaces.Box(0, 9, (1, 2))])
+    create([episode(0, 1, True, observations)], observation_space=space, data_format=data_format)
+    assert load_dataset("toy/point-v0").next_observations.tolist() == [[2, 5, 6]]
+
+
 def test_dict_observations_from_collection_to_evaluation():
     policy = LocalPolicy(export(train(collect("random", env="DictPoint-v0", episodes=5), **QUICK)))
     from_dict = policy.act({"z": [900], "a": {"b": [7, 8]}})
@@ -141,10 +150,12 @@ def test_bad_datasets_are_named(options, message):
 
 
 def test_an_episode_cannot_name_another_file():
-    with h5py.File(create() / "main_data.hdf5", "a") as file:
-        del file["episode_1/rewards"]
-        file["episode_1/rewards"] = h5py.ExternalLink("private.hdf5", "secret")
-    with pytest.raises(UwcqlError, match="episode_1/rewards is stored in another file"):
+    data_file = create() / "main_data.hdf5"
+    shutil.copy(data_file, "private.hdf5")
+    with h5py.File(data_file, "a") as file:
+        del file["episode_1"]
+        file["episode_1"] = h5py.ExternalLink("private.hdf5", "episode_1")
+    with pytest.raises(UwcqlError, match="episode_1/actions is stored in another file"):
         load_dataset("toy/point-v0")
 
 

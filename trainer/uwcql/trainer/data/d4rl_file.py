@@ -14,7 +14,7 @@ from uwcql.protos.errors import UwcqlError
 from uwcql.protos.policy_pb2 import Environment
 from uwcql.protos.tensors import Floats, as_floats
 from uwcql.trainer.data.dataset import ROUNDING, Dataset, Flags, check_finite, check_size
-from uwcql.trainer.data.hdf5 import check_self_contained
+from uwcql.trainer.data.hdf5 import read_array
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +28,6 @@ _ANT_V4_COLUMNS = 27
 
 def read_d4rl(path: Path, env_id: str | None = None) -> Dataset:
     """`env_id` gives the time limit of a file that does not mark its time limits."""
-    check_self_contained(path)
     with h5py.File(path, "r") as file:
         arrays = _read_arrays(file)
         recorded_id = np.asarray(file.attrs.get("env_id", "")).astype(str).item() or _env_from_name(path.name)
@@ -97,15 +96,15 @@ def _read_arrays(file: h5py.File) -> dict[str, Any]:
     if stored["actions"].dtype.kind != "f":
         raise UwcqlError("its actions are whole numbers. uwcql needs continuous actions, stored as floats.")
     check_size(stored["observations"].size + stored["actions"].size)
-    return {name: _convert(name, array) for name, array in stored.items()}
+    return {name: _convert(name, read_array(file, keys[name])) for name in stored}
 
 
-def _convert(name: str, stored: h5py.Dataset) -> Floats | Flags:
+def _convert(name: str, stored: np.ndarray) -> Floats | Flags:
     is_table = name.endswith(("observations", "actions"))
     if not is_table and stored.size != len(stored):
         raise UwcqlError(f"{name} has shape {stored.shape}, but must have one value a step.")
     shape = (len(stored), -1) if is_table else (-1,)
-    exact = stored[()].reshape(shape)
+    exact = stored.reshape(shape)
     values = check_finite(as_floats(exact, name), name)
     if name == "observations" and exact.dtype.itemsize > values.dtype.itemsize:
         _check_precision(exact)

@@ -1,25 +1,24 @@
-"""A guard for HDF5 files, which can name other files as the place of their arrays."""
+"""Reading one array of an HDF5 file."""
 
-from pathlib import Path
+import math
 
 import h5py
-from h5py import h5d, h5l, h5o
+import numpy as np
+from h5py import h5d, h5s
 
 from uwcql.protos.errors import UwcqlError
+from uwcql.trainer.data.dataset import check_size
 
 
-def check_self_contained(path: Path) -> None:
-    """Reading such an array would copy a file that the user never named into the run folder."""
-    with h5py.File(path, "r") as file:
-
-        def outside_name(name: bytes, link: h5l.LinkInfo) -> bytes | None:
-            if link.type == h5l.TYPE_HARD and isinstance(target := h5o.open(file.id, name), h5d.DatasetID):
-                storage = target.get_create_plist()
-                return name if storage.get_external_count() or storage.get_layout() == h5d.VIRTUAL else None
-            return name if link.type == h5l.TYPE_EXTERNAL else None
-
-        # The low-level interface, since a Minari file has several arrays for each of its thousands of episodes.
-        if name := file.id.links.visit(outside_name, info=True):
-            raise UwcqlError(
-                f"its array {name.decode(errors='replace')} is stored in another file. Copy it into this one."
-            )
+def read_array(file: h5py.File, name: str) -> np.ndarray:
+    """Uses h5py's low-level interface, which is several times faster on a Minari file's many small arrays."""
+    stored = h5d.open(file.id, name.encode())
+    storage = stored.get_create_plist()
+    # HDF5 can name any other file as an array's place, and its content would end up in the run folder.
+    if stored.fileno != file.id.fileno or storage.get_external_count() or storage.get_layout() == h5d.VIRTUAL:
+        raise UwcqlError(f"its array {name} is stored in another file. Copy it into this one.")
+    shape = stored.shape
+    check_size(math.prod(shape))
+    array = np.empty(shape, stored.dtype)
+    stored.read(h5s.ALL, h5s.ALL, array)
+    return array

@@ -3,12 +3,14 @@
 import dataclasses
 import json
 import logging
+import math
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
+import h5py
 import minari
 import numpy as np
 from gymnasium.vector.utils import concatenate, create_empty_array
@@ -24,7 +26,7 @@ from uwcql.protos.errors import UwcqlError, first_line
 from uwcql.protos.policy_pb2 import Environment, ObservationField, ReferenceReturns
 from uwcql.protos.tensors import Floats
 from uwcql.trainer.data.dataset import Dataset, check_finite, check_size
-from uwcql.trainer.data.hdf5 import check_self_contained
+from uwcql.trainer.data.hdf5 import read_array
 from uwcql.trainer.files import staged
 
 logger = logging.getLogger(__name__)
@@ -72,12 +74,9 @@ def read_minari(folder: Path) -> Dataset:
     low, high = action_bounds(storage.action_space)
     check_size(storage.total_steps * (observation_size + len(low)))
 
-    if storage.FORMAT == "hdf5":
-        check_self_contained(folder / HDF5_FILE)
-
     episodes = [
         _episode_arrays(episode, fields, observation_size, len(low))
-        for episode in storage.get_episodes(range(storage.total_episodes))
+        for episode in _stored_episodes(storage)
         if len(episode["rewards"])
     ]
     if not episodes:
@@ -99,6 +98,28 @@ def read_minari(folder: Path) -> Dataset:
     )
 
 
+def _stored_episodes(storage: MinariStorage) -> Iterator[dict[str, Any]]:
+    if storage.FORMAT != "hdf5":
+        yield from storage.get_episodes(range(storage.total_episodes))
+        return
+    # Minari's own HDF5 reader follows references to other files, and spends most of its time on what we do not use.
+    with h5py.File(storage.data_path / HDF5_FILE, "r") as file:
+        for number in range(storage.total_episodes):
+            episode = {
+                key: read_array(file, f"episode_{number}/{key}") for key in ("actions", "rewards", "terminations")
+            }
+            observations = _read_entries(file, f"episode_{number}/observations", storage.observation_space)
+            yield {"id": number, "observations": observations, **episode}
+
+
+def _read_entries(file: h5py.File, name: str, space: gym.Space[Any]) -> Any:
+    if isinstance(space, gym.spaces.Dict):
+        return {key: _read_entries(file, f"{name}/{key}", part) for key, part in space.items()}
+    if isinstance(space, gym.spaces.Tuple):
+        return [_read_entries(file, f"{name}/_index_{index}", part) for index, part in enumerate(space)]
+    return read_array(file, name)
+
+
 def _episode_arrays(
     episode: dict[str, Any], fields: list[ObservationField], observation_size: int, action_size: int
 ) -> list[Floats]:
@@ -113,7 +134,7 @@ def _episode_arrays(
     for key, shape in shapes.items():
         name = f"episode {episode['id']}'s {key}"
         rows = flatten_observation(episode[key], fields if key == "observations" else (), batch=True)
-        if len(rows) != shape[0] or rows.size != np.prod(shape):
+        if len(rows) != shape[0] or rows.size != math.prod(shape):
             raise UwcqlError(f"{name} has shape {rows.shape}, but its {steps} steps need {shape}.")
         arrays.append(check_finite(rows.reshape(shape), name))
     return arrays
