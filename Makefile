@@ -34,11 +34,11 @@ protos: $(READY)
 pins:
 	(echo "# The development environment, written by \`make pins\`."; $(BIN)/python -m pip freeze --exclude-editable | sed 's/+cpu$$//') > constraints.txt
 
-# d3rlpy pins an older Gymnasium, so it gets its own environment, with the same torch.
-.venv-d3rlpy/.installed: constraints.txt
-	$(PYTHON) -m venv .venv-d3rlpy
-	.venv-d3rlpy/bin/python -m pip install --quiet d3rlpy==2.8.1 $$(grep '^torch==' constraints.txt)
+# d3rlpy pins an older Gymnasium, so the peers get their own environment, with the same torch.
+.venv-peers/.installed: constraints.txt
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/python -m pip install --quiet d3rlpy==2.8.1 torchrl==0.15.0 tensordict==0.15.7 $$(grep '^torch==' constraints.txt)
 	touch $@
 
-benchmark: $(READY) .venv-d3rlpy/.installed
-	$(BIN)/python benchmarks/training_speed.py --d3rlpy-python .venv-d3rlpy/bin/python
+benchmark: $(READY) .venv-peers/.installed
+	$(BIN)/python benchmarks/training_speed.py --peers-python .venv-peers/bin/python
