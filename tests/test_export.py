@@ -15,7 +15,8 @@ from numpy.testing import assert_allclose
 
 from uwcql.protos.errors import UwcqlError
 from uwcql.serving import LocalPolicy
-from uwcql.trainer import export, exporting, served_policy, train
+from uwcql.trainer import export, exporting, train
+from uwcql.trainer.critics import Critics
 
 
 @pytest.fixture(scope="module")
@@ -89,7 +90,7 @@ def test_a_single_transition_exports():
 
 def test_a_file_without_variance_is_not_written(point_run, monkeypatch):
     Path("policy.onnx").write_text("the old one")
-    monkeypatch.setattr(served_policy, "draw_masks", lambda samples, width, *_: torch.ones(2, 2, samples, width))
+    monkeypatch.setattr(Critics, "draw_masks", lambda critics, samples, *_: torch.ones(2, 2, samples, critics.width))
     with pytest.raises(UwcqlError, match="q_variance"):
         export(point_run)
     assert [path.read_text() for path in Path().iterdir()] == ["the old one"]
@@ -115,7 +116,7 @@ def test_a_file_that_differs_from_torch_is_not_written(point_run, monkeypatch):
         ("checkpoint.safetensors", lambda content: content[:100], "damaged"),
         ("card.json", lambda content: content[:100], "damaged"),
         ("config.toml", lambda content: content.replace(b"version = 1", b"version = 2"), "Upgrade uwcql"),
-        ("config.toml", lambda content: content.replace(b"size = 32", b"size = 16"), "does not match"),
+        ("config.toml", lambda content: content.replace(b"width = 32", b"width = 16"), "does not match"),
     ],
 )
 def test_a_damaged_or_newer_run_is_named(point_run, name, edit, message):

@@ -12,7 +12,7 @@ from uwcql.trainer import losses
 
 def test_target_takes_the_lower_twin_and_stops_at_terminals():
     next_values = tensor([[10.0, 4.0, 9.0], [8.0, 6.0, 9.0]], requires_grad=True)
-    targets = losses.bellman_target(tensor([1.0, 2.0, 3.0]), tensor([1.0, 1.0, 0.0]), next_values, discount=0.5)
+    targets = losses.bellman_target(tensor([1.0, 2.0, 3.0]), tensor([0.5, 0.5, 0.0]), next_values)
     assert_close(targets, tensor([5.0, 4.0, 3.0]))
     assert not targets.requires_grad
 
@@ -60,7 +60,7 @@ def test_critic_loss_and_its_gradients():
     values = tensor([[1.0, 2.0], [3.0, 6.0]], requires_grad=True)
     targets = tensor([2.0, 4.0], requires_grad=True)
     gaps = tensor([[1.0], [-3.0]], requires_grad=True)
-    loss = losses.critic_loss(values, targets, tensor([1.5, 0.5]), gaps, tensor([0.2]))
+    loss = losses.conservative_loss(values, targets, tensor([1.5, 0.5]), gaps, tensor([0.2]))
     assert loss.item() == pytest.approx((1.5 + 2 + 1.5 + 2) / 4 + 0.2 * (1 - 3) / 2)
     loss.backward()
     assert_close(values.grad, tensor([[-0.75, -0.5], [0.75, 0.5]]))
@@ -69,13 +69,53 @@ def test_critic_loss_and_its_gradients():
 
 
 def test_constant_weights_give_plain_cql():
-    loss = losses.critic_loss(tensor([[1.0, 2.0]]), tensor([2.0, 4.0]), 1.0, tensor([[1.0, 3.0]]), 5.0)
+    loss = losses.conservative_loss(tensor([[1.0, 2.0]]), tensor([2.0, 4.0]), 1.0, tensor([[1.0, 3.0]]), 5.0)
     assert loss.item() == pytest.approx((1 + 4) / 2 + 5 * 2)
 
 
 def test_actor_loss_does_not_differentiate_its_scale():
     values = tensor([6.0, -2.0], requires_grad=True)
-    loss = losses.actor_loss(values, tensor([[0.5, 0.0]]), tensor([[0.0, 1.0]]), cloning_weight=0.4)
+    loss = losses.anchored_actor_loss(values, tensor([[0.5, 0.0]]), tensor([[0.0, 1.0]]), cloning_weight=0.4)
     assert loss.item() == pytest.approx(-2 / 4 + 0.4 * (0.25 + 1) / 2)
     loss.backward()
     assert_close(values.grad, tensor([-1 / 8, -1 / 8]))
+
+
+def test_the_papers_bellman_weight_is_beta_over_the_variance():
+    weights = losses.raw_bellman_weights(tensor([0.5, 4.0], requires_grad=True), beta=2)
+    assert_close(weights, tensor([4.0, 0.5]))
+    assert not weights.requires_grad
+
+
+def test_cloning_moves_the_actions_and_not_what_they_copy():
+    actions, wanted = tensor([[0.5, 0.0]], requires_grad=True), tensor([[0.0, 1.0]], requires_grad=True)
+    loss = losses.cloning_loss(actions, wanted)
+    loss.backward()
+    assert (loss.item(), actions.grad.tolist(), wanted.grad) == (0.625, [[0.5, -1.0]], None)
+
+
+def test_nudges_grow_below_the_median_and_stop_at_the_limit():
+    # Mean |Q| is 10, and the last row lies 0.8 of that below the median.
+    values, slopes = tensor([18.0, 10.0, 2.0]), tensor([[1.0, -2.0], [70.0, 10.0], [0.5, 0.0]])
+    expected = tensor([[0.2, -0.4], [1.4, 0.2], [0.1 * (1 + 5 * 0.8), 0.0]])
+    assert_close(losses.nudges(values, slopes, size=2, urgency=5, limit=1), expected)
+
+
+@given(st.floats(1e-3, 1e3))
+def test_nudges_do_not_depend_on_the_size_of_q(factor):
+    values, slopes = tensor([-18.0, 10.0, 2.0]), tensor([[1.0], [70.0], [0.0]])
+    assert_close(losses.nudges(values * factor, slopes * factor, 2, 5, 1), losses.nudges(values, slopes, 2, 5, 1))
+
+
+def test_the_soft_actor_and_its_temperature_each_get_their_own_gradient():
+    values, log_densities = tensor([3.0, 5.0], requires_grad=True), tensor([1.0, 2.0], requires_grad=True)
+    log_temperature = tensor(math.log(2), requires_grad=True)
+    loss = losses.soft_actor_loss(values, log_densities, log_temperature, target_entropy=-1)
+    assert loss.item() == pytest.approx(2 * 1.5 - 4 - math.log(2) * 0.5)
+    loss.backward()
+    assert (values.grad.tolist(), log_densities.grad.tolist()) == ([-0.5, -0.5], [1, 1])
+    assert log_temperature.grad == -0.5  # the entropy, -1.5, is under its target, so the temperature rises
+
+
+def test_the_slope_penalty_sums_over_actions_and_averages_the_rest():
+    assert losses.slope_penalty(tensor([[[3.0, 4.0]], [[1.0, 0.0]]])) == 13

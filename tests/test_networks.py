@@ -4,10 +4,12 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.distributions import Normal, TanhTransform, TransformedDistribution
 from torch.testing import assert_close
 
+from uwcql.trainer.actors import BehaviourModel, GaussianActor
 from uwcql.trainer.adam import Adam
-from uwcql.trainer.networks import Critics, draw_masks
+from uwcql.trainer.critics import Critics
 from uwcql.trainer.novelty import Calibration, FeatureDistance
 from uwcql.trainer.scales import Scales
 
@@ -19,7 +21,7 @@ def generator():
 
 @pytest.fixture
 def critics(generator):
-    return Critics(5, 2, 256, generator)
+    return Critics(2, 5 + 2, 256, True, generator)
 
 
 @pytest.fixture
@@ -30,9 +32,9 @@ def inputs(generator):
 def test_closed_form_variance_agrees_with_sampled_dropout(critics, inputs, generator):
     values, variance = critics.with_variance(*inputs, rate=0.1)
     with torch.no_grad():
-        sampled = critics.with_masks(critics.first_products(*inputs), draw_masks(4000, 256, 0.1, generator))
+        sampled = critics.sampled_variance(*inputs, critics.draw_masks(4000, 0.1, generator))
     assert_close(values, critics(*inputs))
-    assert_close(variance, sampled.var(-1), rtol=0.2, atol=0)
+    assert_close(variance, sampled, rtol=0.2, atol=0)
 
 
 def test_masks_of_ones_give_the_plain_value(critics, inputs):
@@ -45,11 +47,34 @@ def test_bfloat16_keeps_small_differences_between_large_values(critics, inputs):
     assert_close(critics(inputs[0].bfloat16(), inputs[1]), critics(*inputs), atol=0.02, rtol=0)
 
 
+def test_samples_scored_in_parts_get_their_own_values(critics, inputs, generator):
+    samples = torch.rand(8, 300, 2, generator=generator)  # enough for three parts
+    values = critics.of_samples(inputs[0], samples)
+    for index in (0, 299):
+        assert_close(values[..., index], critics(inputs[0], samples[:, index]))
+
+
+def test_the_gaussian_actor_reports_the_density_of_its_draws(inputs, generator):
+    actor = GaussianActor(5, 2, 16, generator)
+    actions, log_densities = actor.sample(inputs[0], 3, generator)
+    means, log_deviations = actor.outputs(inputs[0]).unsqueeze(1).chunk(2, -1)
+    squashed = TransformedDistribution(Normal(means, log_deviations.exp()), TanhTransform())
+    assert_close(log_densities, squashed.log_prob(actions).sum(-1), atol=1e-3, rtol=0)
+    assert_close(actor(inputs[0]), means.squeeze(1).tanh())
+
+
+def test_the_behaviour_density_integrates_to_one_and_is_finite_on_the_bounds(generator):
+    actions = torch.linspace(-1, 1, 20_001).unsqueeze(1)
+    log_densities = BehaviourModel(1, 1, 16, generator)(torch.ones_like(actions), actions).detach()
+    assert log_densities.isfinite().all()
+    assert 2 * log_densities.exp().mean() == pytest.approx(1, abs=0.01)
+
+
 def test_adam_matches_torch(critics, inputs):
     twin = copy.deepcopy(critics)
-    ours, theirs = Adam(critics), torch.optim.Adam(twin.parameters(), lr=1e-3)
+    ours, theirs = Adam(critics, 1e-3), torch.optim.Adam(twin.parameters(), lr=1e-3)
     for _ in range(3):
-        ours.minimize(critics(*inputs).square().mean(), 1e-3)
+        ours.minimize(critics(*inputs).square().mean())
         theirs.zero_grad()
         twin(*inputs).square().mean().backward()
         theirs.step()

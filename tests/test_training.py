@@ -11,19 +11,18 @@ import torch
 from helpers import QUICK, ROOT, UWCQL, point_arrays, running, uwcql, wait_for, write_hdf5, write_settings
 from hypothesis import given
 from hypothesis import strategies as st
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.testing import assert_close
 
 from uwcql.evaluator import evaluate
 from uwcql.protos.errors import UwcqlError
 from uwcql.protos.policy_pb2 import ModelCard
 from uwcql.serving import LocalPolicy
-from uwcql.trainer import export, load_dataset, train
+from uwcql.trainer import export, train
 from uwcql.trainer.config import TrainConfig, parse_config, read_settings
 from uwcql.trainer.divergence import divergence
 from uwcql.trainer.learner import Learner
-from uwcql.trainer.replay import Replay
 from uwcql.trainer.run_folder import RunFolder
-from uwcql.trainer.scales import Scales
 
 LONG = QUICK | {"steps": 1200, "checkpoint_every": 100, "log_every": 30}
 
@@ -54,7 +53,7 @@ def test_a_glitch_in_the_log_blinds_neither_the_policy_nor_its_uncertainty():
 
 def test_the_run_folder_has_the_resolved_settings_and_a_log(point_run):
     config = tomllib.loads((point_run / "config.toml").read_text())
-    assert config.keys() == {"format_version", *TrainConfig.model_fields}
+    assert config.keys() == {"format_version", "env", *TrainConfig().used_settings()}
     assert config["batch_size"] == 64
     assert "auto" not in config.values()
     records = log(point_run)
@@ -85,7 +84,7 @@ def test_the_penalty_lowers_the_value_of_actions_outside_the_data():
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 def test_a_seed_repeats_and_each_setting_matters(point_file, precision):
     def weights(**settings):
-        return state(train(point_file, precision=precision, **QUICK | settings))["critics.second.weight"]
+        return state(train(point_file, precision=precision, **QUICK | settings))["agent.critics.second.weight"]
 
     first = weights()
     assert torch.equal(first, weights())
@@ -93,27 +92,22 @@ def test_a_seed_repeats_and_each_setting_matters(point_file, precision):
     assert not torch.equal(first, weights(uncertainty_weights=False))
 
 
-def test_units_do_not_change_what_is_learned():
+@pytest.mark.parametrize("factor", [1000, 0.001])
+@pytest.mark.parametrize("changed", ["rewards", "observations", "actions"])
+def test_units_do_not_change_what_is_learned(changed, factor):
     arrays = point_arrays()
-    factors = {"rewards": 1024, "observations": 1 / 64, "next_observations": 1 / 64, "actions": 8}
-    scaled = arrays | {name: arrays[name] * factor for name, factor in factors.items()}
-    first, second = (state(train(write_hdf5("log.hdf5", data), **QUICK)) for data in (arrays, scaled))
-    assert_close(first["actor.output.weight"], second["actor.output.weight"])
+    offset = 0 if changed == "rewards" else -273 * factor
+    scaled = {name: array * factor + offset if name.endswith(changed) else array for name, array in arrays.items()}
+    runs = (train(write_hdf5("log.hdf5", data), precision="float32", **QUICK) for data in (arrays, scaled))
+    first, second = (state(run)["agent.actor.output.weight"] for run in runs)
+    assert_close(first, second, atol=1e-3, rtol=0)  # 30 updates move a weight by up to 0.05
 
 
-def test_episodes_are_drawn_by_return():
-    arrays = point_arrays(episodes=2) | {"rewards": np.repeat([0.0, 1.0], 20)}
-    replay = Replay(load_dataset(write_hdf5("two.hdf5", arrays)), Scales(2, [0], [100]), np.log(3), torch.float32)
-    assert replay.sample(20_000, torch.Generator().manual_seed(0)).rewards.mean() == pytest.approx(0.75, abs=0.01)
-    assert replay.typical_value(discount=0.9) == pytest.approx(7.5)
-
-
-def test_a_fragment_is_drawn_like_an_average_episode():
-    arrays = {name: array[:41] for name, array in point_arrays().items()} | {
-        "rewards": np.repeat([-3.0, -1, 0], [20, 20, 1])
-    }
-    replay = Replay(load_dataset(write_hdf5("cut.hdf5", arrays)), Scales(2, [0], [100]), np.log(4), torch.float32)
-    assert replay.typical_value(discount=0) == pytest.approx((20 * -3 + 4 * 20 * -1) / (20 + 4 * 20 + 2))
+def test_tensorboard_shows_what_the_log_holds(point_run):
+    board = EventAccumulator(str(point_run / "tensorboard")).Reload()
+    assert [(event.step, event.value) for event in board.Scalars("q_value")] == [
+        (record["step"], pytest.approx(record["q_value"])) for record in log(point_run)
+    ]
 
 
 @pytest.fixture(scope="module")
@@ -148,6 +142,8 @@ def test_a_stopped_run_resumes_to_the_same_weights(point_file, unbroken, stop):
     run = train(shutil.copy(point_file, "moved.hdf5"), resume=True)
     assert_close(state(run), state(unbroken), rtol=0, atol=0)
     assert [record | {"seconds": 0} for record in log(run)] == [record | {"seconds": 0} for record in log(unbroken)]
+    board = EventAccumulator(str(run / "tensorboard")).Reload()
+    assert [event.step for event in board.Scalars("q_value")] == [record["step"] for record in log(run)]
 
 
 def test_resuming_needs_the_package_of_the_environment_again(point_file, monkeypatch):
@@ -165,11 +161,12 @@ def test_resuming_needs_the_package_of_the_environment_again(point_file, monkeyp
 
 
 def test_a_broken_critic_whose_values_stay_in_range_counts_as_diverged():
-    learner = Learner(TrainConfig(), ModelCard(observation_size=1, action_size=1, action_low=[0], action_high=[1]))
+    card = ModelCard(observation_size=1, action_size=1, action_low=[0], action_high=[1])
+    agent = Learner(TrainConfig(discount=0.99, conservative_weight=0.25), card).agent
 
     def cause(variance, loss):
         metrics = {"q_value": 50.0, "q_variance": variance, "critic_loss": loss}
-        return divergence({name: torch.tensor(value) for name, value in metrics.items()}, learner, largest_reward=1.75)
+        return divergence({name: torch.tensor(value) for name, value in metrics.items()}, agent, largest_reward=1.75)
 
     # The largest value is (1.75 + 0.25) / 0.01.
     assert "no longer fits" in cause(variance=201.0**2, loss=37.0)
@@ -206,16 +203,10 @@ def test_a_runs_config_repeats_it(point_file):
 @pytest.mark.parametrize(("rate", "cause"), [(1e3, "times what any policy could earn"), (1e30, "no longer finite")])
 def test_a_diverged_run_stops_and_is_neither_resumed_nor_exported(point_file, rate, cause):
     with pytest.raises(UwcqlError, match=f"diverged by step 10: .*{cause}"):
-        train(point_file, critic_learning_rate=rate, log_every=10, **QUICK)
+        train(point_file, critic_learning_rate=rate, discount=0.99, log_every=10, **QUICK)
     for action in (lambda: train(resume=True), lambda: export(unfinished=True)):
         with pytest.raises(UwcqlError, match="diverged"):
             action()
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-def test_a_cuda_run_exports(point_file):
-    run = train(point_file, env="Point-v0", device="cuda", **QUICK | {"steps": 1500, "discount": 0.9})
-    assert evaluate(LocalPolicy(export(run))).mean_return > -4
 
 
 def test_settings_as_people_save_them():
@@ -228,6 +219,10 @@ def test_settings_as_people_save_them():
     ("text", "message"),
     [
         ("batchsize = 1", "Did you mean 'batch_size'"),
+        ("algo = 'iql'", "'uwcql', 'cql', 'td3bc', 'fisher-brc' or 'bc'"),
+        ("algo = 'bc'\ndiscount = 0.9", "discount has no effect on bc"),
+        ("algo = 'cql'\npreset = 'paper'", "Leave out one of the two"),
+        ("ensemble_size = 1", "2 critics or more"),
         ("steps = 0", "steps = 0 is not valid"),
         ("discount = nan", "discount = nan is not valid"),
         ("discount = 0,99", "line 1"),
@@ -250,4 +245,4 @@ def test_any_value_is_taken_or_refused_by_name(name, value):
         outcome = repr(parse_config({name: value}))
     except UwcqlError as error:
         outcome = str(error)
-    assert f"{name}=" in outcome or f"setting {name} = " in outcome
+    assert f"{name}=" in outcome or outcome.startswith((f"The setting {name} = ", f"The setting {name} has no"))

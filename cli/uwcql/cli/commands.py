@@ -66,16 +66,21 @@ def train(
     ] = None,
     out: Annotated[Path | None, Option(help=f"The run folder. Default: a new one in ./{defaults.RUNS_FOLDER}.")] = None,
     env: EnvOption = None,
+    algo: Annotated[
+        str | None, Option(metavar="uwcql|cql|td3bc|fisher-brc|bc", help="UWCQL, the default, or a baseline.")
+    ] = None,
+    preset: Annotated[str | None, Option(metavar="paper", help="UWCQL with its paper's loss and settings.")] = None,
     steps: Annotated[int | None, Option(help="How many updates to make.")] = None,
     seed: Annotated[int | None, Option(help="Equal seeds give equal weights on one machine.")] = None,
     device: Annotated[str | None, Option(metavar="auto|cpu|cuda", help="Where to train.")] = None,
     config: Annotated[Path | None, Option(help="A TOML file of settings; options override it.")] = None,
     resume: Annotated[bool, Option("--resume", help="Go on with --out, or with the newest run.")] = False,
 ) -> None:
-    """Train a policy on a dataset with UWCQL."""
+    """Train a policy on a dataset."""
     from uwcql.trainer.training import train
 
-    run = train(dataset, out=out, config=config, resume=resume, env=env, steps=steps, seed=seed, device=device)
+    settings = {"env": env, "algo": algo, "preset": preset, "steps": steps, "seed": seed, "device": device}
+    run = train(dataset, out=out, config=config, resume=resume, **settings)
     print(display.next_command("export", run))
 
 
@@ -90,7 +95,7 @@ def export(
     from uwcql.trainer.exporting import export
 
     path = export(run, out, unfinished)
-    print(f"Wrote {path}. It matches torch in onnxruntime, and its variance is above zero.")
+    print(f"Wrote {path}. It matches torch in onnxruntime.")
     print(display.next_command("serve", path))
 
 
@@ -150,6 +155,27 @@ def collect(
     folder = collect(policy, out, env, episodes, noise, seed)
     print(f"Wrote {folder}")
     print(display.next_command("train", folder, *(("--env", env) if env and ":" in env else ())))
+
+
+@app.command()
+@explained("all")
+def sweep(
+    plan: Annotated[Path, Argument(help="A TOML file that lists datasets, algorithms and seeds.")],
+    out: Annotated[
+        Path | None, Option(help=f"The folder for runs and tables. Default: ./{defaults.SWEEPS_FOLDER}/PLAN.")
+    ] = None,
+    data: Annotated[Path, Option(help="The folder that the plan's dataset paths start from.")] = Path(),
+    env: EnvOption = None,
+    workers: Annotated[int | None, Option(help="How many local runs at a time. Default: one for each core.")] = None,
+    scheduler: Annotated[str | None, Option(metavar="HOST:PORT", help="Run on this Dask cluster.")] = None,
+) -> None:
+    """Train and score datasets x algorithms x seeds. Run it again to finish what is left."""
+    from uwcql.trainer.sweeps.running import sweep
+
+    result = sweep(plan, out, data=data, env=env, workers=workers, scheduler=scheduler)
+    print(f"{result.table}\nThe table, its CSV and the learning curves are in {result.folder}")
+    result.check_complete()
+    print(display.next_command("export", result.outcomes[0].job.folder))
 
 
 @app.command()

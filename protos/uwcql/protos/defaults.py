@@ -8,6 +8,7 @@ TIMEOUT_SECONDS = 5.0
 
 POLICY_FILE = "policy.onnx"
 RUNS_FOLDER = "runs"
+SWEEPS_FOLDER = "sweeps"
 BUILTIN_DATASET = "uwcql/halfcheetah-medium-v0"
 
 DEMO_STEPS = 8000

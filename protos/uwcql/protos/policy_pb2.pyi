@@ -83,7 +83,7 @@ class GetModelInfoResponse(_message.Message):
     def __init__(self, name: _Optional[str] = ..., card: _Optional[_Union[ModelCard, _Mapping]] = ...) -> None: ...
 
 class ModelCard(_message.Message):
-    __slots__ = ("format_version", "uwcql_version", "observation_size", "action_size", "action_low", "action_high", "observation_fields", "environment", "reference_returns", "dataset", "training", "uncertainty")
+    __slots__ = ("format_version", "uwcql_version", "observation_size", "action_size", "action_low", "action_high", "observation_fields", "environment", "reference_returns", "dataset", "training", "uncertainty", "absent_outputs")
     FORMAT_VERSION_FIELD_NUMBER: _ClassVar[int]
     UWCQL_VERSION_FIELD_NUMBER: _ClassVar[int]
     OBSERVATION_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -96,6 +96,7 @@ class ModelCard(_message.Message):
     DATASET_FIELD_NUMBER: _ClassVar[int]
     TRAINING_FIELD_NUMBER: _ClassVar[int]
     UNCERTAINTY_FIELD_NUMBER: _ClassVar[int]
+    ABSENT_OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     format_version: int
     uwcql_version: str
     observation_size: int
@@ -108,7 +109,8 @@ class ModelCard(_message.Message):
     dataset: DatasetSummary
     training: TrainingSummary
     uncertainty: UncertaintySummary
-    def __init__(self, format_version: _Optional[int] = ..., uwcql_version: _Optional[str] = ..., observation_size: _Optional[int] = ..., action_size: _Optional[int] = ..., action_low: _Optional[_Iterable[float]] = ..., action_high: _Optional[_Iterable[float]] = ..., observation_fields: _Optional[_Iterable[_Union[ObservationField, _Mapping]]] = ..., environment: _Optional[_Union[Environment, _Mapping]] = ..., reference_returns: _Optional[_Union[ReferenceReturns, _Mapping]] = ..., dataset: _Optional[_Union[DatasetSummary, _Mapping]] = ..., training: _Optional[_Union[TrainingSummary, _Mapping]] = ..., uncertainty: _Optional[_Union[UncertaintySummary, _Mapping]] = ...) -> None: ...
+    absent_outputs: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, format_version: _Optional[int] = ..., uwcql_version: _Optional[str] = ..., observation_size: _Optional[int] = ..., action_size: _Optional[int] = ..., action_low: _Optional[_Iterable[float]] = ..., action_high: _Optional[_Iterable[float]] = ..., observation_fields: _Optional[_Iterable[_Union[ObservationField, _Mapping]]] = ..., environment: _Optional[_Union[Environment, _Mapping]] = ..., reference_returns: _Optional[_Union[ReferenceReturns, _Mapping]] = ..., dataset: _Optional[_Union[DatasetSummary, _Mapping]] = ..., training: _Optional[_Union[TrainingSummary, _Mapping]] = ..., uncertainty: _Optional[_Union[UncertaintySummary, _Mapping]] = ..., absent_outputs: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class ObservationField(_message.Message):
     __slots__ = ("path", "size")
@@ -153,23 +155,27 @@ class DatasetSummary(_message.Message):
     def __init__(self, name: _Optional[str] = ..., transitions: _Optional[int] = ..., episodes: _Optional[int] = ..., terminals: _Optional[int] = ..., mean_return: _Optional[float] = ..., checksum: _Optional[int] = ...) -> None: ...
 
 class TrainingSummary(_message.Message):
-    __slots__ = ("algorithm", "steps", "seed")
+    __slots__ = ("algorithm", "steps", "seed", "preset")
     ALGORITHM_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
+    PRESET_FIELD_NUMBER: _ClassVar[int]
     algorithm: str
     steps: int
     seed: int
-    def __init__(self, algorithm: _Optional[str] = ..., steps: _Optional[int] = ..., seed: _Optional[int] = ...) -> None: ...
+    preset: str
+    def __init__(self, algorithm: _Optional[str] = ..., steps: _Optional[int] = ..., seed: _Optional[int] = ..., preset: _Optional[str] = ...) -> None: ...
 
 class UncertaintySummary(_message.Message):
-    __slots__ = ("novelty", "calibrated_on", "calibration_rows", "dropout_samples")
+    __slots__ = ("novelty", "calibrated_on", "calibration_rows", "dropout_samples", "ensemble_size")
     NOVELTY_FIELD_NUMBER: _ClassVar[int]
     CALIBRATED_ON_FIELD_NUMBER: _ClassVar[int]
     CALIBRATION_ROWS_FIELD_NUMBER: _ClassVar[int]
     DROPOUT_SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    ENSEMBLE_SIZE_FIELD_NUMBER: _ClassVar[int]
     novelty: str
     calibrated_on: str
     calibration_rows: int
     dropout_samples: int
-    def __init__(self, novelty: _Optional[str] = ..., calibrated_on: _Optional[str] = ..., calibration_rows: _Optional[int] = ..., dropout_samples: _Optional[int] = ...) -> None: ...
+    ensemble_size: int
+    def __init__(self, novelty: _Optional[str] = ..., calibrated_on: _Optional[str] = ..., calibration_rows: _Optional[int] = ..., dropout_samples: _Optional[int] = ..., ensemble_size: _Optional[int] = ...) -> None: ...

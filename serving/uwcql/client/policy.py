@@ -15,16 +15,24 @@ Observation = ArrayLike | Mapping[str, Any]
 
 
 class Step(NamedTuple):
-    """One row in gives an action of shape (size,) and scalar scores. A batch adds a first axis to each."""
+    """One row in gives an action of shape (size,) and scalar scores. A batch adds a first axis to each.
+
+    The two Q outputs are None if the policy has no trained critic.
+    """
 
     action: Floats
-    q_value: Floats
-    q_variance: Floats
+    q_value: Floats | None
+    q_variance: Floats | None
     novelty: Floats
     uncertainty: Floats
 
 
 SCORES = Step._fields[1:]
+Q_OUTPUTS = ("q_value", "q_variance")
+
+
+def step_from(outputs: Mapping[str, Any]) -> Step:
+    return Step._make(map(outputs.get, Step._fields))
 
 
 class Episode(Protocol):
@@ -55,11 +63,14 @@ def observation_array(observation: Observation, policy: Policy) -> Floats:
 def write_step(decisions: Decisions, step: Step) -> None:
     write_tensor(decisions.action, step.action)
     for name, scores in zip(SCORES, step[1:], strict=True):
-        getattr(decisions, name).extend(scores.tolist() if scores.ndim else (float(scores),))
+        if scores is not None:
+            getattr(decisions, name).extend(scores.tolist() if scores.ndim else (float(scores),))
 
 
 def read_step(decisions: Decisions) -> Step:
     action = read_tensor(decisions.action, "action")
-    columns = [getattr(decisions, name) for name in SCORES]
-    scores: list[Any] = [np.array(c, dtype=np.float32) if action.ndim == 2 else np.float32(c[0]) for c in columns]
-    return Step(action, *scores)
+    outputs: dict[str, Any] = {"action": action}
+    for name in SCORES:
+        if column := getattr(decisions, name):
+            outputs[name] = np.array(column, dtype=np.float32) if action.ndim == 2 else np.float32(column[0])
+    return step_from(outputs)

@@ -8,7 +8,7 @@ import numpy as np
 import onnxruntime
 from numpy.typing import ArrayLike
 
-from uwcql.client.policy import Observation, Step, observation_array
+from uwcql.client.policy import Observation, Step, observation_array, step_from
 from uwcql.protos import defaults
 from uwcql.protos.card import METADATA_KEY, card_from_json
 from uwcql.protos.errors import PolicyError, UwcqlError, first_line
@@ -35,6 +35,7 @@ class LocalPolicy:
         if METADATA_KEY not in metadata:
             raise UwcqlError(f"{path} has no uwcql model card. Use a file that `uwcql export` wrote.")
         self.card = card_from_json(metadata[METADATA_KEY], path)
+        self._outputs = [name for name in Step._fields if name not in self.card.absent_outputs]
         try:
             self._action_low = np.array(self.card.action_low, dtype=np.float32)
             self._action_high = np.array(self.card.action_high, dtype=np.float32)
@@ -64,15 +65,16 @@ class LocalPolicy:
 
     def _decide(self, **inputs: Floats) -> Step:
         if inputs["observation"].ndim == 1:
-            return Step._make(output[0] for output in self._run({name: row[None] for name, row in inputs.items()}))
+            outputs = self._run({name: row[None] for name, row in inputs.items()})
+            return step_from({name: rows[0] for name, rows in zip(self._outputs, outputs, strict=True)})
         passes = [
             self._run({name: rows[start : start + ROWS_PER_PASS] for name, rows in inputs.items()})
             for start in range(0, len(inputs["observation"]), ROWS_PER_PASS)
         ]
-        return Step._make(map(np.concatenate, zip(*passes, strict=True)))
+        return step_from({name: np.concatenate(parts) for name, *parts in zip(self._outputs, *passes, strict=True)})
 
     def _run(self, inputs: dict[str, Floats]) -> list[Floats]:
-        outputs: list[Floats] = self._session.run(Step._fields, inputs)
+        outputs: list[Floats] = self._session.run(self._outputs, inputs)
         actions = outputs[0]
         within_bounds = ((actions >= self._action_low) & (actions <= self._action_high)).all()
         if not (within_bounds and np.isfinite(np.concatenate(outputs, axis=None)).all()):

@@ -57,10 +57,13 @@ class ModelMetrics(Collector):
         }
         self._uncertainty = _Histogram("uwcql_uncertainty", "Calibrated uncertainty, 0 to 1.", UNCERTAINTY_BUCKETS)
         self._novelty = _Histogram("uwcql_novelty", "Unfamiliarity; about 1 on the training data.", NOVELTY_BUCKETS)
-        self._q_variance = _Histogram("uwcql_q_variance", "Dropout variance of the Q value.", Q_VARIANCE_BUCKETS)
+        self._q_variance = _Histogram("uwcql_q_variance", "Variance of the Q value.", Q_VARIANCE_BUCKETS)
         self._duration = _Histogram(
             "uwcql_request_duration_seconds", "Server time of the request that held the decision.", DURATION_BUCKETS
         )
+        self._histograms = [self._uncertainty, self._novelty, self._duration]
+        if "q_variance" not in card.absent_outputs:
+            self._histograms.append(self._q_variance)
         self._errors = Counter(dict.fromkeys(ERROR_CODES, 0))
 
     def count_decisions(self, decisions: Decisions, seconds: float) -> None:
@@ -81,5 +84,5 @@ class ModelMetrics(Collector):
         for code, count in self._errors.items():
             errors.add_metric([self._model, code], count)
         yield from (info, decisions, errors)
-        for histogram in (self._uncertainty, self._novelty, self._q_variance, self._duration):
+        for histogram in self._histograms:
             yield histogram.family(self._model)

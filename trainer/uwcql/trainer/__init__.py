@@ -1,4 +1,4 @@
-"""From a dataset to a policy file: `load_dataset`, `collect`, `train` and `export`."""
+"""From a dataset to a policy file: `load_dataset`, `collect`, `train`, `export` and `sweep`."""
 
 import importlib
 import os
@@ -12,11 +12,18 @@ if TYPE_CHECKING:
     from uwcql.trainer.data.collecting import collect
     from uwcql.trainer.data.loading import load_dataset
     from uwcql.trainer.exporting import export
+    from uwcql.trainer.sweeps.running import sweep
     from uwcql.trainer.training import train
 
-__all__ = ["collect", "export", "load_dataset", "train"]
+__all__ = ["collect", "export", "load_dataset", "sweep", "train"]
 
-_MODULES = {"collect": "data.collecting", "export": "exporting", "load_dataset": "data.loading", "train": "training"}
+_MODULES = {
+    "collect": "data.collecting",
+    "export": "exporting",
+    "load_dataset": "data.loading",
+    "sweep": "sweeps.running",
+    "train": "training",
+}
 
 
 def __getattr__(name: str) -> Any:

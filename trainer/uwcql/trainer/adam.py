@@ -6,22 +6,24 @@ from torch.optim.adam import adam
 
 
 class Adam(nn.Module):
-    def __init__(self, network: nn.Module) -> None:
+    learning_rate: Tensor  # a tensor, so that a captured update sees it change
+
+    def __init__(self, network: nn.Module, learning_rate: float) -> None:
         super().__init__()
         self._weights: list[Tensor] = list(network.parameters())
+        self.register_buffer("learning_rate", torch.tensor(learning_rate), persistent=False)
         for name, weight in network.named_parameters():
             key = name.replace(".", "_")
             self.register_buffer(f"{key}_mean", torch.zeros_like(weight))
             self.register_buffer(f"{key}_square", torch.zeros_like(weight))
             self.register_buffer(f"{key}_step", weight.new_zeros(()))
 
-    def minimize(self, loss: Tensor, learning_rate: float) -> None:
+    def minimize(self, loss: Tensor) -> None:
         # The fused kernel walks memory in order, so a transposed gradient would land on the wrong weights.
         gradients = [gradient.contiguous() for gradient in torch.autograd.grad(loss, self._weights)]
-        state = list(self.buffers(recurse=False))
+        rate, *state = self.buffers(recurse=False)
         with torch.no_grad():
             adam(
                 self._weights, gradients, state[0::3], state[1::3], [], state[2::3],
-                fused=True, amsgrad=False, beta1=0.9, beta2=0.999, lr=learning_rate, weight_decay=0, eps=1e-8,
-                maximize=False,
+                fused=True, amsgrad=False, beta1=0.9, beta2=0.999, lr=rate, weight_decay=0, eps=1e-8, maximize=False,
             )  # fmt: skip

@@ -12,7 +12,6 @@ import onnxruntime
 import torch
 from torch import Tensor
 
-from uwcql.client import Step
 from uwcql.protos import defaults
 from uwcql.protos.card import METADATA_KEY, POLICY_FORMAT_VERSION, card_to_json
 from uwcql.protos.errors import UwcqlError
@@ -46,17 +45,20 @@ def export(run: str | Path | None = None, out: str | Path = defaults.POLICY_FILE
     logger.info("Exporting %s at step %d", folder.path, checkpoint.step)
     learner = Learner(config, card).requires_grad_(False)
     learner.restore(checkpoint.tensors)
-    policy = ServedPolicy(learner, sample["observations"], sample["actions"]).eval()
+    policy = ServedPolicy(learner.agent, sample["observations"], sample["actions"]).eval()
 
     card.format_version = POLICY_FORMAT_VERSION
     card.uwcql_version = version("uwcql")
     card.training.steps = checkpoint.step
+    card.absent_outputs[:] = policy.absent_outputs
+    features = "a critic" if learner.agent.algorithm.critic_loss else "a network with random weights"
     card.uncertainty.CopyFrom(
         UncertaintySummary(
-            novelty="Mahalanobis distance in the critic's first hidden layer",
+            novelty=f"Mahalanobis distance in the first hidden layer of {features}",
             calibrated_on="the policy's own actions at observations of its dataset",
             calibration_rows=policy.calibration_rows,
-            dropout_samples=config.dropout_samples,
+            dropout_samples=policy.dropout_samples,
+            ensemble_size=config.ensemble_size,
         )
     )
     with staged(out) as path:
@@ -73,7 +75,7 @@ def _to_onnx(policy: ServedPolicy, card: ModelCard) -> onnx.ModelProto:
             policy,
             examples,
             input_names=["observation", "proposed_action"],
-            output_names=Step._fields,
+            output_names=policy.output_names,
             dynamic_shapes=({0: "batch"}, {0: "proposals"}),
             opset_version=OPSET,
             verbose=False,
@@ -96,21 +98,27 @@ def check_export(path: Path, policy: ServedPolicy, observations: Tensor, actions
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3  # it remarks on any input that has a default
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    names, scales = policy.output_names, policy.scales
+    # What an output is compared with when it is near 0, as an ensemble's variance may be.
+    units = {
+        "action": float((scales.action_high - scales.action_low).max()),
+        "q_value": float(scales.reward_scale),
+        "q_variance": 0 if policy.dropout_samples else float(scales.reward_scale) ** 2,
+    }
     for size in CHECKED_BATCH_SIZES:
         rows = torch.arange(size) % len(observations)
         for proposals in (actions[:0], actions[rows]):
             inputs = {"observation": observations[rows].numpy()}
             if len(proposals):
                 inputs["proposed_action"] = proposals.numpy()
-            served = Step(*session.run(Step._fields, inputs))
-            expected = [tensor.numpy() for tensor in policy(observations[rows], proposals)]
+            served = dict(zip(names, session.run(names, inputs), strict=True))
+            expected = dict(zip(names, policy(observations[rows], proposals), strict=True))
             # The calibration can be steep enough to magnify rounding, so it is given the file's own novelty.
-            expected[-1] = policy.calibration(torch.from_numpy(served.novelty)).numpy()
-            scales = policy.scales
-            units = (float((scales.action_high - scales.action_low).max()), float(scales.reward_scale), 0, 1, 1)
-            for name, got, wanted, unit in zip(Step._fields, served, expected, units, strict=True):
-                allowed = TOLERANCE * max(unit, np.abs(wanted).max())
+            expected["uncertainty"] = policy.calibration(torch.from_numpy(served["novelty"]))
+            for name in names:
+                got, wanted = served[name], expected[name].numpy()
+                allowed = TOLERANCE * max(units.get(name, 1), np.abs(wanted).max())
                 if got.shape != wanted.shape or not np.abs(got - wanted).max() <= allowed:
                     raise UwcqlError(f"Export failed its check: {name} differs from torch at batch size {size}.")
-            if not (served.q_variance > 0).all():
+            if policy.dropout_samples and not (served["q_variance"] > 0).all():
                 raise UwcqlError(f"Export failed its check: q_variance is zero at batch size {size}.")

@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 import torch
@@ -14,15 +15,15 @@ from torch import Tensor
 from tqdm import tqdm
 
 from uwcql.evaluator.evaluation import environment_for
-from uwcql.evaluator.rollout import roll_out
 from uwcql.protos.card import normalized_score
 from uwcql.protos.errors import UwcqlError
 from uwcql.protos.policy_pb2 import ModelCard
-from uwcql.protos.tensors import Floats
+from uwcql.trainer.capture import Captured
 from uwcql.trainer.config import TrainConfig
 from uwcql.trainer.data.dataset import Dataset
 from uwcql.trainer.divergence import divergence
 from uwcql.trainer.learner import Learner
+from uwcql.trainer.metrics_log import metrics_log
 from uwcql.trainer.replay import Replay
 from uwcql.trainer.run_folder import Checkpoint, RunFolder
 
@@ -37,13 +38,17 @@ class TrainingLoop:
         self._config, self._card, self._run = config, card, run
         self._step, self._seconds = 0, 0.0
         self._learner = Learner(config, card)
-        self._learner.scales.fit(dataset)
+        self._agent = self._learner.agent
+        self._agent.scales.fit(dataset, config.normalize_values)
         self._learner.to(config.device)
         # Not the stream that drew the first weights.
         self._generator = torch.Generator(config.device).manual_seed(config.seed ^ 0x5EED)
-        self._replay = Replay(dataset, self._learner.scales, config.return_preference, getattr(torch, config.precision))
-        self._learner.start_values_at(self._replay.typical_value(config.discount))
-        self._largest_reward = float(self._replay.columns.rewards.abs().max())
+        replay = Replay(dataset, self._agent.scales, config)
+        if config.normalize_values:
+            self._learner.start_values_at(replay.typical_value())
+        update = partial(self._learner.update, replay=replay, generator=self._generator)
+        self._update = Captured(update, self._generator) if config.device == "cuda" else update
+        self._largest_reward = float(replay.steps.rewards.abs().max())
         self._evaluates = config.evaluation_episodes > 0 and _has_environment(card)
 
     def checkpoint(self) -> Checkpoint:
@@ -59,17 +64,17 @@ class TrainingLoop:
         """Train to the last step. Ctrl-C or SIGTERM saves a checkpoint and raises KeyboardInterrupt."""
         config, data = self._config, self._card.dataset
         logger.info(
-            "Training on %s (%s transitions, mean return %.1f) in %s, on %s in %s",
-            *(data.name, f"{data.transitions:,}", data.mean_return, self._run.path, config.device, config.precision),
+            "Training %s on %s (%s transitions, mean return %.1f) in %s, on %s in %s",
+            *(config.algo, data.name, f"{data.transitions:,}", data.mean_return),
+            *(self._run.path, config.device, config.precision),
         )
         started = time.monotonic() - self._seconds
         redraw_seconds = 0.2 if sys.stderr.isatty() else 20  # a log file needs few lines
         bar = tqdm(None, "train", config.steps, initial=self._step, unit="step", miniters=1, mininterval=redraw_seconds)
-        with _deferred_signals() as stop, bar:
+        with _deferred_signals() as stop, bar, metrics_log(self._run) as log:
             while self._step < config.steps:
                 self._step += 1
-                batch = self._replay.sample(config.batch_size, self._generator)
-                metrics = self._learner.update(batch, self._step, self._generator)
+                metrics = self._update(self._learner.prepare(self._step))
                 self._seconds = time.monotonic() - started
                 bar.update()
 
@@ -81,7 +86,7 @@ class TrainingLoop:
                     self._stop_if_diverged(metrics)
                 if logs:
                     scores = self._evaluate(bar) if evaluates else {}
-                    self._run.log({"step": self._step, "seconds": self._seconds, **self._summarize(metrics), **scores})
+                    log({"step": self._step, "seconds": self._seconds, **self._summarize(metrics), **scores})
                 if saves:
                     self._run.save(self.checkpoint())
                 if stopping and self._step < config.steps:
@@ -91,26 +96,23 @@ class TrainingLoop:
         return self._step % interval == 0 or self._step == self._config.steps
 
     def _summarize(self, metrics: dict[str, Tensor]) -> dict[str, float]:
-        scale = float(self._learner.scales.reward_scale)
+        scale = float(self._agent.scales.reward_scale)
         to_reward_units = {"q_value": scale, "q_gap": scale, "q_variance": scale**2}
         return {name: float(values.mean()) * to_reward_units.get(name, 1) for name, values in metrics.items()}
 
     def _stop_if_diverged(self, metrics: dict[str, Tensor]) -> None:
-        cause = divergence(metrics, self._learner, self._largest_reward)
+        cause = divergence(metrics, self._agent, self._largest_reward)
         if cause is None:
             return
         self._run.mark_diverged(
             f"The run {self._run.path} diverged by step {self._step}: {cause}. "
-            "Start a new one with a lower critic_learning_rate or discount, or a higher cloning_weight."
+            "Start a new one with lower learning rates or a lower discount."
         )
         self._run.check_not_diverged()
 
     def _evaluate(self, bar: tqdm) -> dict[str, float | None]:
-        def choose(observations: Floats, _: list[int]) -> Floats:
-            return self._learner.act(torch.from_numpy(observations).to(self._config.device)).cpu().numpy()
-
         seeds = range(FIRST_EVALUATION_SEED, FIRST_EVALUATION_SEED + self._config.evaluation_episodes)
-        mean = float(np.mean([episode.total_reward for episode in roll_out(self._card.environment, seeds, choose)]))
+        mean = float(np.mean(self._agent.returns(self._card.environment, seeds)))
         score = normalized_score(mean, self._card.reference_returns)
         bar.set_postfix_str(f"return {mean:.0f}" + ("" if score is None else f", score {score:.1f}"))
         return {"mean_return": mean, "normalized_score": score}

@@ -4,47 +4,115 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn import functional
 
+from uwcql.protos.tensors import Floats
+from uwcql.trainer.config import TrainConfig
 from uwcql.trainer.data.dataset import Dataset
 from uwcql.trainer.scales import Scales
 
+MAX_SPAN = 16
+
 
 class Batch(NamedTuple):
+    """A row may span several logged steps: it has their discounted reward, and the observation after the last.
+
+    `discounts` is what the value of that observation counts for, which is 0 after a terminal.
+    `openings` is 1 at an episode's first step, and falls to 0 at the end of its opening.
+    """
+
     observations: Tensor
     actions: Tensor
     rewards: Tensor
     next_observations: Tensor
-    continues: Tensor
+    discounts: Tensor
+    openings: Tensor
 
 
 class Replay:
-    """Draws a transition with weight `exp(return_preference * r)`, r being its episode's return scaled to 0..1."""
-
-    def __init__(self, dataset: Dataset, scales: Scales, return_preference: float, precision: torch.dtype) -> None:
+    def __init__(self, dataset: Dataset, scales: Scales, config: TrainConfig) -> None:
         def on_device(array: np.ndarray) -> Tensor:
             return torch.from_numpy(array).to(scales.reward_scale.device)
 
-        self.columns = Batch(
+        precision = getattr(torch, config.precision)
+        openings = _openings(dataset, config.opening_share)
+        self._rows = config.batch_size
+        self.steps = Batch(
             observations=scales.normalize_observations(on_device(dataset.observations)).to(precision),
             actions=scales.normalize_actions(on_device(dataset.actions)).clamp_(-1, 1),
             rewards=on_device(dataset.rewards) / scales.reward_scale,
             next_observations=scales.normalize_observations(on_device(dataset.next_observations)).to(precision),
-            continues=on_device(~dataset.terminals).float(),
+            discounts=on_device(~dataset.terminals) * config.discount,
+            openings=on_device(openings),
         )
-        whole = dataset.whole_episodes()
-        returns = np.where(whole, dataset.episode_returns, dataset.episode_returns[whole].mean())
-        ranks = (returns - returns.min()) / (np.ptp(returns) or 1.0)
-        weights = np.repeat(np.exp(return_preference * ranks), dataset.episode_lengths)
-        self._weights = on_device(weights / weights.sum())
-        self._cumulative_weights = self._weights.cumsum(0)[:-1]
+        self._actor_shares, self._critic_shares = (
+            on_device(_cumulative_shares(dataset, preference, 1 + config.opening_preference * openings))
+            for preference in (config.return_preference, config.critic_return_preference)
+        )
+        self._following = on_device(_following_steps(dataset))
+        self._coming_rewards = functional.pad(self.steps.rewards, (0, MAX_SPAN - 1)).unfold(0, MAX_SPAN, 1)
+        self._offsets = on_device(np.arange(MAX_SPAN))
+        self._powers = config.discount**self._offsets
+        self._chances = config.trace_decay ** self._offsets[1:]
 
-    def sample(self, rows: int, generator: torch.Generator) -> Batch:
-        draws = torch.rand(rows, dtype=torch.float64, device=generator.device, generator=generator)
-        indices = torch.searchsorted(self._cumulative_weights, draws)
-        return Batch(*(column.index_select(0, indices) for column in self.columns))
+    def for_actor(self, generator: torch.Generator) -> Batch:
+        """Single steps."""
+        indices = self._draw(self._actor_shares, generator)
+        return Batch(*(column.index_select(0, indices) for column in self.steps))
 
-    def typical_value(self, discount: float) -> float:
-        """The constant Q that best satisfies the Bellman equation on these transitions."""
-        reward, continues = (self._weights @ x.double() for x in (self.columns.rewards, self.columns.continues))
-        return float(reward / (1 - discount * continues))
+    def for_critic(self, generator: torch.Generator) -> Batch:
+        """Each row runs on by one more step with the chance `trace_decay`, which gives a λ-return on average."""
+        first = self._draw(self._critic_shares, generator)
+        reach = self._chances.new_empty(self._rows, 1).uniform_(generator=generator)
+        further = (reach < self._chances).sum(1).minimum(self._following.index_select(0, first))
+        last = first + further
+        rewards = self._coming_rewards.index_select(0, first) * (self._offsets <= further.unsqueeze(1))
+        return Batch(
+            observations=self.steps.observations.index_select(0, first),
+            actions=self.steps.actions.index_select(0, first),
+            rewards=rewards @ self._powers,
+            next_observations=self.steps.next_observations.index_select(0, last),
+            discounts=self.steps.discounts.index_select(0, last) * self._powers.index_select(0, further),
+            openings=self.steps.openings.index_select(0, first),
+        )
+
+    def typical_value(self) -> float:
+        """The constant Q that best satisfies the Bellman equation on single steps."""
+        chances = self._critic_shares.diff(prepend=self._critic_shares.new_zeros(1))
+        reward, discount = (chances @ column.double() for column in (self.steps.rewards, self.steps.discounts))
+        return float(reward / (1 - discount))
+
+    def _draw(self, cumulative_shares: Tensor, generator: torch.Generator) -> Tensor:
+        draws = cumulative_shares.new_empty(self._rows).uniform_(generator=generator)
+        return torch.searchsorted(cumulative_shares[:-1], draws)
+
+
+def _openings(dataset: Dataset, share: float) -> Floats:
+    lengths = dataset.episode_lengths
+    if not share:
+        return np.zeros_like(dataset.rewards)
+    ages = np.arange(lengths.sum()) - np.repeat(lengths.cumsum() - lengths, lengths)
+    openings: Floats = (1 - ages / np.repeat(share * lengths, lengths)).clip(min=0).astype(np.float32)
+    return openings
+
+
+def _cumulative_shares(dataset: Dataset, return_preference: float, step_weights: Floats) -> NDArray[np.float64]:
+    """An episode's steps weigh `exp(return_preference * r)` more, r being its return scaled to 0..1."""
+    whole = dataset.whole_episodes()
+    returns = np.where(whole, dataset.episode_returns, dataset.episode_returns[whole].mean())
+    ranks = (returns - returns.min()) / (np.ptp(returns) or 1.0)
+    totals = (np.repeat(np.exp(return_preference * ranks), dataset.episode_lengths) * step_weights).cumsum()
+    shares: NDArray[np.float64] = totals / totals[-1]
+    return shares
+
+
+def _following_steps(dataset: Dataset) -> NDArray[np.uint8]:
+    """For each step, how many of the next ones carry straight on from it, as far as a row may span."""
+    is_last = dataset.terminals.copy()
+    is_last[dataset.episode_lengths.cumsum() - 1] = True
+    is_last[:-1] |= (dataset.next_observations[:-1] != dataset.observations[1:]).any(axis=1)  # thinned or shuffled logs
+    ends = np.flatnonzero(is_last)
+    following = np.repeat(ends, np.diff(ends, prepend=-1)) - np.arange(len(is_last))
+    return following.clip(max=MAX_SPAN - 1).astype(np.uint8)

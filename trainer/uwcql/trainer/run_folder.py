@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import safetensors.torch
 import tomli_w
@@ -32,6 +32,7 @@ CARD = "card.json"
 SAMPLE = "sample.safetensors"
 CHECKPOINT = "checkpoint.safetensors"
 METRICS = "metrics.jsonl"
+TENSORBOARD = "tensorboard"
 DIVERGED = "diverged.txt"
 LOCK = ".uwcql.lock"
 
@@ -91,7 +92,7 @@ class RunFolder:
             yield
 
     def create(self, config: TrainConfig, card: ModelCard, sample: dict[str, Tensor], first: Checkpoint) -> None:
-        settings = {FORMAT_KEY: RUN_FORMAT_VERSION, **config.model_dump(exclude_none=True)}
+        settings = {FORMAT_KEY: RUN_FORMAT_VERSION, **config.used_settings()}
         self._write(CONFIG, tomli_w.dumps(settings).encode())
         self._write(CARD, card_to_json(card).encode())
         self._write(SAMPLE, safetensors.torch.save(sample))
@@ -129,6 +130,9 @@ class RunFolder:
     def log(self, record: Mapping[str, float | None]) -> None:
         with (self.path / METRICS).open("a", encoding="utf-8") as file:
             print(json.dumps(record), file=file)
+
+    def logged(self) -> list[dict[str, Any]]:
+        return [json.loads(line) for line in (self.path / METRICS).read_text(encoding="utf-8").splitlines()]
 
     def rewind_log(self) -> None:
         """Drop what was logged after the checkpoint, since resuming logs it again."""

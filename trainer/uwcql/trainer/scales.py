@@ -41,12 +41,13 @@ class Scales(nn.Module):
         self.register_buffer("action_high", torch.tensor(action_high))
         self.register_buffer("reward_scale", torch.ones(()))
 
-    def fit(self, dataset: Dataset) -> None:
+    def fit(self, dataset: Dataset, scale_rewards: bool) -> None:
         observations = torch.from_numpy(dataset.observations)
         deviation, mean = torch.std_mean(observations.clamp(*plausible_range(observations)), dim=0, correction=0)
         self.observation_mean.copy_(mean)
         self.observation_scale.copy_(torch.where(deviation > ROUNDING * mean.abs(), deviation, 1.0))
-        self.reward_scale.fill_(float(np.sqrt(np.square(dataset.rewards, dtype=np.float64).mean())) or 1.0)
+        if scale_rewards:
+            self.reward_scale.fill_(float(np.sqrt(np.square(dataset.rewards, dtype=np.float64).mean())) or 1.0)
 
     def normalize_observations(self, observations: Tensor) -> Tensor:
         centred = observations - self.observation_mean

@@ -2,9 +2,10 @@
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
-from uwcql.trainer.learner import Learner
-from uwcql.trainer.networks import draw_masks
+from uwcql.client.policy import Q_OUTPUTS, Step
+from uwcql.trainer.agent import Agent
 from uwcql.trainer.novelty import Calibration, FeatureDistance
 from uwcql.trainer.scales import plausible_range
 
@@ -18,14 +19,18 @@ class ServedPolicy(nn.Module):
     masks: Tensor
 
     @torch.no_grad()
-    def __init__(self, learner: Learner, observations: Tensor, actions: Tensor) -> None:
+    def __init__(self, agent: Agent, observations: Tensor, actions: Tensor) -> None:
         super().__init__()
-        config = learner.config
-        self.scales, self.actor, self.critics = learner.scales, learner.actor, learner.critics
+        config = agent.config
+        self.scales, self.actor, self.critics = agent.scales, agent.actor, agent.critics
+        self.behaviour = agent.behaviour
+        self.absent_outputs = () if agent.algorithm.critic_loss else Q_OUTPUTS
+        self.output_names = [name for name in Step._fields if name not in self.absent_outputs]
+        self.dropout_samples = 0 if self.absent_outputs or config.ensemble_size else config.dropout_samples
         # The masks are constants because onnxruntime deletes Dropout nodes. The first keeps every unit, and gives Q.
         generator = torch.Generator().manual_seed(config.seed)
-        masks = draw_masks(config.dropout_samples, config.hidden_size, config.dropout_rate, generator)
-        self.register_buffer("masks", torch.cat([torch.ones_like(masks[:, :, :1]), masks], dim=2))
+        masks = self.critics.draw_masks(self.dropout_samples, config.dropout_rate, generator)
+        self.register_buffer("masks", functional.pad(masks, (0, 0, 1, 0), value=1))
 
         # A glitch in the log must not make the same glitch look familiar in service.
         is_sound = (observations == observations.clamp(*plausible_range(observations))).all(1)
@@ -39,17 +44,25 @@ class ServedPolicy(nn.Module):
         self.calibration = Calibration(self.distance(_features(own_products)))
 
     def forward(self, observation: Tensor, proposed_action: Tensor) -> tuple[Tensor, ...]:
-        """The fields of `Step`. With no rows in `proposed_action`, the scores are of the policy's own actions."""
+        """`output_names`, in order. With no rows in `proposed_action`, the scores are of the policy's own actions."""
         observations = self.scales.normalize_observations(observation)
         own_actions = self.actor(observations)
         scored = torch.cat([self.scales.normalize_actions(proposed_action), own_actions])[: observation.shape[0]]
 
         products = self.critics.first_products(observations, scored)
-        values = self.critics.with_masks(products, self.masks) * self.scales.reward_scale
-        q_value = values[..., 0].mean(0)
-        q_variance = values[..., 1:].var(-1, correction=0).mean(0)
+        q_outputs = () if self.absent_outputs else self._q_outputs(observations, scored, products)
         novelty = self.distance(_features(products))
-        return self.scales.restore_actions(own_actions), q_value, q_variance, novelty, self.calibration(novelty)
+        return self.scales.restore_actions(own_actions), *q_outputs, novelty, self.calibration(novelty)
+
+    def _q_outputs(self, observations: Tensor, actions: Tensor, products: Tensor) -> tuple[Tensor, Tensor]:
+        masked = self.critics.with_masks(products, self.masks) * self.scales.reward_scale
+        plain = masked[..., 0]
+        value = plain.mean(0)
+        if self.behaviour:
+            value = value + self.behaviour(observations, actions) * self.scales.reward_scale
+        if self.dropout_samples:
+            return value, masked[..., 1:].var(-1, correction=0).mean(0)
+        return value, plain.var(0, correction=0)
 
 
 def _features(first_products: Tensor) -> Tensor:

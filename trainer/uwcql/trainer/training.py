@@ -1,6 +1,7 @@
 """`train`: settles a run's settings and data, creates or reopens its folder, and runs the loop."""
 
 import logging
+from collections.abc import Mapping
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from uwcql.evaluator.environments import import_environment, make_environment
 from uwcql.protos.card import POLICY_FORMAT_VERSION
 from uwcql.protos.errors import UwcqlError
 from uwcql.protos.policy_pb2 import TrainingSummary
-from uwcql.trainer.config import TrainConfig, parse_config, read_settings
+from uwcql.trainer.config import TrainConfig, parse_config, read_settings, validated
 from uwcql.trainer.data.dataset import Dataset
 from uwcql.trainer.data.loading import describe, load_dataset
 from uwcql.trainer.hardware import resolve_hardware, using_threads
@@ -29,7 +30,7 @@ def train(
     dataset: str | Path | None = None,
     *,
     out: str | Path | None = None,
-    config: str | Path | None = None,
+    config: str | Path | Mapping[str, Any] | None = None,
     resume: bool = False,
     **settings: Any,
 ) -> Path:
@@ -50,8 +51,10 @@ def train(
     return _start(run, resolve_hardware(parse_config(given)), settings.get("env")).path
 
 
-def _given_settings(dataset: str | Path | None, config: str | Path | None, settings: dict[str, Any]) -> dict[str, Any]:
-    given = read_settings(Path(config)) if config else {}
+def _given_settings(
+    dataset: str | Path | None, config: str | Path | Mapping[str, Any] | None, settings: dict[str, Any]
+) -> dict[str, Any]:
+    given = read_settings(Path(config)) if isinstance(config, str | Path) else dict(config or {})
     given.pop(FORMAT_KEY, None)  # so that a run's own config.toml can start another run
     given |= {name: value for name, value in {**settings, "dataset": dataset}.items() if value is not None}
     if settings.get("env"):
@@ -69,7 +72,7 @@ def _start(run: RunFolder | None, config: TrainConfig, typed_env: str | None) ->
     card = describe(dataset, config.env)
     card.format_version = POLICY_FORMAT_VERSION
     card.uwcql_version = version("uwcql")
-    card.training.CopyFrom(TrainingSummary(algorithm="uwcql", seed=config.seed))
+    card.training.CopyFrom(TrainingSummary(algorithm=config.algo, preset=config.preset, seed=config.seed))
     run = run or RunFolder.named_after(dataset.name)
     with using_threads(config.threads), run.locked():
         run.check_free()  # again, now that no other process can take it
@@ -88,8 +91,8 @@ def _resume(run: RunFolder, given: dict[str, Any], typed_env: str | None) -> Non
     if config.env:
         make_environment(card.environment).close()  # fails if the package that registers it was not named again
     config = resolve_hardware(config)
-    asked = resolve_hardware(parse_config(config.model_dump() | given))
-    for name in given.keys() - {"dataset"}:  # the data may have moved; its checksum decides
+    asked = resolve_hardware(validated(config.model_dump() | given))
+    for name in sorted(given.keys() - {"dataset"}):  # the data may have moved; its checksum decides
         if getattr(asked, name) != getattr(config, name):
             raise UwcqlError(
                 f"{run.path} was started with {name} = {getattr(config, name)!r}, and a resumed run keeps its "

@@ -1,0 +1,230 @@
+import csv
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+import psutil
+import pytest
+import tomli_w
+from distributed import Client
+from helpers import QUICK, ROOT, UWCQL, free_port, point_arrays, running, uwcql, wait_for, write_hdf5
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from torch.testing import assert_close
+
+from uwcql.evaluator import evaluate
+from uwcql.protos.errors import UwcqlError
+from uwcql.serving import LocalPolicy
+from uwcql.trainer import export, sweep, train
+from uwcql.trainer.run_folder import RunFolder
+from uwcql.trainer.sweeps.curves import write_curves
+from uwcql.trainer.sweeps.job import Job, Point, Result
+from uwcql.trainer.sweeps.plan import Plan, read_jobs
+from uwcql.trainer.sweeps.tables import Outcome, write_csv, write_markdown
+
+ENV = "helpers:Point-v0"
+LONG = QUICK | {"steps": 2500, "checkpoint_every": 100}
+
+
+@pytest.fixture(autouse=True)
+def _workers_find_the_environment(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))
+
+
+def write_plan(**plan):
+    Path("plan.toml").write_text(tomli_w.dumps(plan))
+    return "plan.toml"
+
+
+def jobs_of(text, data="."):
+    Path("plan.toml").write_bytes(text.encode())
+    return read_jobs(Path("plan.toml"), Path("out"), Path(data), None)
+
+
+def rows(folder="sweeps/plan"):
+    with Path(folder, "results.csv").open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def saved_step(folder):
+    return RunFolder(folder).checkpoint().step if RunFolder(folder).exists() else 0
+
+
+def test_a_sweep_survives_a_failure_and_then_does_only_what_is_left(point_file):
+    Path("data").mkdir()
+    shutil.copy(point_file, "data/good.hdf5")
+    Path("data/cut.hdf5").write_bytes(point_file.read_bytes()[:3000])
+    plan = write_plan(datasets=["data"], algorithms=["uwcql", "bc"], episodes=3, evaluation_seed=7, settings=QUICK)
+    first = uwcql("sweep", plan, "--env", ENV, status=1)
+    assert "2 of 4 runs failed" in first.stderr
+    assert "| cut |  | failed | failed |" in first.stdout
+    assert [(row["dataset"], "damaged" in row["failure"]) for row in rows()] == [("cut", True), ("good", False)] * 2
+    good = Path("sweeps/plan/runs/good/uwcql/seed-0")
+    written = (good / "result.json").stat().st_mtime_ns
+
+    write_hdf5("data/cut.hdf5", point_arrays(seed=1))
+    second = uwcql("sweep", plan, "--env", ENV)
+    assert "Runs: 4, of which 2 are finished" in second.stderr
+    assert (good / "result.json").stat().st_mtime_ns == written
+    assert Path("sweeps/plan/table.md").read_text() in second.stdout
+    assert Image.open("sweeps/plan/curves.png").format == "PNG"
+    served = evaluate(LocalPolicy(export(good)), episodes=3, seed=7)
+    assert float(rows()[1]["mean_return"]) == pytest.approx(served.mean_return, rel=1e-3)
+
+
+def test_a_finished_run_never_stands_for_other_settings_or_data():
+    def outcome(**changes):
+        plan = {"datasets": "log.hdf5", "settings": QUICK} | changes
+        return sweep(write_plan(**plan), env=ENV).outcomes[0]
+
+    write_hdf5("log.hdf5", point_arrays())
+    assert len(outcome().result.returns) == 10
+    assert len(outcome(episodes=2).result.returns) == 2
+    assert "was started with steps = 60" in outcome(settings=QUICK | {"steps": 70}).failure
+    write_hdf5("log.hdf5", point_arrays(seed=1))
+    assert "is not the data" in outcome(episodes=2).failure
+
+
+def test_data_with_no_environment_fails_before_it_trains(point_file):
+    [outcome] = sweep(write_plan(datasets=str(point_file))).outcomes
+    assert "--env" in outcome.failure
+    assert not outcome.job.folder.exists()
+
+
+def test_a_killed_run_fails_alone_and_a_stopped_sweep_goes_on(point_file):
+    plan = write_plan(datasets=str(point_file), seeds=[0, 1], settings=LONG)
+    folders = [Path(f"sweeps/plan/runs/point/uwcql/seed-{seed}") for seed in (0, 1)]
+    with running(*UWCQL, "sweep", plan, "--env", ENV, "--workers", 1, stderr=subprocess.PIPE) as process:
+        wait_for(lambda: saved_step(folders[0]))
+        psutil.Process(process.pid).children()[0].kill()
+        wait_for(lambda: saved_step(folders[1]))
+        [child] = psutil.Process(process.pid).children()
+        process.terminate()
+        errors = process.communicate()[1]
+    assert (process.returncode, child.is_running()) == (130, False)
+    assert "ended by signal 9" in errors
+    assert all(0 < saved_step(folder) < 2500 for folder in folders)
+    sweep(plan, env=ENV).check_complete()
+
+
+def test_a_dask_cluster_finishes_after_losing_a_worker(point_file):
+    address, dask = f"tcp://127.0.0.1:{free_port()}", (sys.executable, "-m", "dask")
+    local = ("--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0")
+    plan = write_plan(datasets=str(point_file), seeds=[0, 1], settings=LONG)
+    folders = [Path(f"sweeps/plan/runs/point/uwcql/seed-{seed}") for seed in (0, 1)]
+    with ExitStack() as stack:
+        stack.enter_context(running(*dask, "scheduler", *local, "--port", address.split(":")[-1]))
+        start_worker = (*dask, "worker", address, *local, "--nthreads", 1, "--no-nanny")
+        workers = [stack.enter_context(running(*start_worker)) for _ in range(2)]
+        with Client(address, timeout=60) as client:
+            client.wait_for_workers(2, timeout=60)
+        process = stack.enter_context(running(*UWCQL, "sweep", plan, "--env", ENV, "--scheduler", address))
+        wait_for(lambda: all(map(saved_step, folders)))
+        os.kill(workers[0].pid, signal.SIGKILL)
+        assert all(saved_step(folder) < 2500 for folder in folders)
+        assert process.wait(timeout=200) == 0
+    assert [row["failure"] for row in rows()] == ["", ""]
+    for seed, folder in enumerate(folders):
+        alone = train(point_file, env="Point-v0", seed=seed, **LONG)
+        assert_close(RunFolder(folder).checkpoint().tensors, RunFolder(alone).checkpoint().tensors, rtol=0, atol=0)
+
+
+def test_a_missing_scheduler_and_a_foreign_folder_are_named(point_file):
+    plan = write_plan(datasets=str(point_file))
+    [line] = uwcql("sweep", plan, "--scheduler", f"127.0.0.1:{free_port()}", status=1).stderr.splitlines()[1:]
+    assert "No Dask scheduler answers" in line
+    with pytest.raises(UwcqlError, match="something other than a sweep"):
+        sweep(plan, out=".")
+
+
+def test_a_plan_as_people_type_it():
+    for name in ("a_medium-v2.hdf5", "b.hdf5", "notes.txt"):
+        Path(name).touch()
+    jobs = jobs_of(
+        '\ufeff# Mine\r\nDatasets = "."\r\nAlgorithms = ["BC", "bc", "Paper"]\r\nseeds = [1, 2, 1]\r\n'
+        "[Settings]\r\nDiscount = 0.9\r\n"
+        '[variants.Calm]\r\nDatasets = "*medium*"\r\nseeds = 5\r\nnudge-size = 1\r\ndiscount = 0.5\r\n'
+    )
+    expected = [(name, data, seed) for name in ("bc", "paper") for data in ("a_medium-v2", "b") for seed in (1, 2)]
+    assert [(job.algorithm, job.dataset, job.seed) for job in jobs] == [*expected, ("calm", "a_medium-v2", 5)]
+    assert [jobs[index].settings.get("discount") for index in (0, 4, 8)] == [None, 0.9, 0.5]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "datasets is missing"),
+        ("datasets = []", "datasets = .* is not valid"),
+        ("datasets = 'absent/*.hdf5'", "No dataset matches absent"),
+        ("datasets = ['a.hdf5', 'a.h5']", "share the name a"),
+        ("datasets = 'a.hdf5'\nseed = 1", "Did you mean 'seeds'"),
+        ("datasets = 'a.hdf5'\nsteps = 1", r"under \[settings\]"),
+        ("datasets = 'a.hdf5'\nalgorithms = 'iql'", "no algorithm 'iql'"),
+        ("datasets = 'a.hdf5'\n[settings]\nsteps = 0", "steps = 0 is not valid"),
+        ("datasets = 'a.hdf5'\n[settings]\nseed = 1", "List them as `seeds`"),
+        ("datasets = 'a.hdf5'\n[variants.'../up']", "names a folder"),
+        ("datasets = 'a.hdf5'\n[variants.bc]\ndiscount = 0.5", "no effect on bc"),
+        (f"datasets = 'a.hdf5'\nseeds = {list(range(6000))}\nalgorithms = ['bc', 'cql']", "limit of 10,000"),
+    ],
+    ids=lambda text: text[-25:],
+)
+def test_a_bad_plan_is_refused_before_any_run(text, message):
+    for name in ("a.hdf5", "a.h5"):
+        Path(name).touch()
+    with pytest.raises(UwcqlError, match=message):
+        jobs_of(text)
+
+
+VALUES = st.recursive(
+    st.integers(-5, 5) | st.text("ab*/ .", max_size=4) | st.booleans(),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(["bc", "seeds", "steps"]), inner),
+)
+
+
+@given(st.dictionaries(st.sampled_from(sorted(Plan.model_fields.keys() - {"datasets"})), VALUES))
+def test_any_plan_gives_jobs_or_a_message(tmp_path_factory, table):
+    folder = tmp_path_factory.mktemp("plan")
+    (folder / "plan.toml").write_text(tomli_w.dumps({"datasets": "some/id-v0"} | table))
+    try:
+        outcome = read_jobs(folder / "plan.toml", folder, folder, None)
+    except UwcqlError as error:
+        outcome = str(error)
+    assert outcome
+
+
+def outcome(dataset, algorithm, score, failure=""):
+    settings = {"seed": 0, "steps": 9}
+    job = Job(
+        dataset=dataset, algorithm=algorithm, folder="x", settings=settings, env=None, episodes=3, evaluation_seed=0,
+        data_changed=None,
+    )  # fmt: skip
+    result = Result(
+        request={}, seconds=4, returns=[1], mean_return=1, score=score, dataset_return=2, dataset_score=10,
+        curve=[Point(1, 1, score)],
+    )  # fmt: skip
+    return Outcome(job, None if failure else result, failure)
+
+
+def test_means_cover_each_algorithms_datasets_and_hide_no_failure():
+    outcomes = [outcome("a", "x", 10), outcome("a", "x", 20), outcome("b", "x", 45), outcome("c", "x", 90)]
+    outcomes += [outcome("a", "y", 1), outcome("b", "y", 2), outcome("a", "z", 5), outcome("b", "z", 0, "It broke.")]
+    assert write_markdown(outcomes, Path("table.md")).splitlines()[2:7] == [
+        "| a | 10.0 | 15.0 ± 7.1 | 1.0 | 5.0 |",
+        "| b | 10.0 | 45.0 | 2.0 | failed |",
+        "| c | 10.0 | 90.0 |  |  |",
+        "| mean of 3 | 10.0 | 50.0 |  |  |",
+        "| mean of 2 | 10.0 | 30.0 | 1.5 |  |",
+    ]
+
+
+def test_a_datasets_name_stays_text():
+    outcomes = [outcome(r"=a|<b>$\nosuch$", "x", 1)]
+    assert r"| =a\|\<b\>\$\\nosuch\$ |" in write_markdown(outcomes, Path("table.md"))
+    write_csv(outcomes, Path("results.csv"))
+    assert rows(".")[0]["dataset"].startswith("'=a")
+    write_curves(outcomes, Path("curves.png"))  # it would raise on the unknown symbol, if it read formulas

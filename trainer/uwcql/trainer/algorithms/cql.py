@@ -1,0 +1,35 @@
+"""Conservative Q-learning (Kumar, Zhou, Tucker and Levine, 2020), with a fixed penalty weight and SAC's actor."""
+
+import torch
+from torch import Generator, Tensor
+
+from uwcql.trainer import losses
+from uwcql.trainer.agent import Agent, Metrics
+from uwcql.trainer.algorithms import sac
+from uwcql.trainer.algorithms.penalty import values_and_gaps
+from uwcql.trainer.replay import Batch
+
+
+def critic_loss(agent: Agent, batch: Batch, generator: Generator) -> tuple[Tensor, Metrics]:
+    with torch.no_grad():
+        next_actions = agent.sample_actions(batch.next_observations, generator)[0].squeeze(1)
+        next_values = agent.target_critics(batch.next_observations, next_actions)
+    targets = losses.bellman_target(batch.rewards, batch.discounts, next_values)
+    values, gaps = values_and_gaps(agent.critics, batch, *proposals(agent, batch, generator), generator)
+    loss = losses.conservative_loss(values, targets, 1.0, gaps, agent.config.conservative_weight)
+    return loss, {"q_value": values, "q_gap": gaps}
+
+
+def actor_loss(agent: Agent, batch: Batch, generator: Generator) -> tuple[Tensor, Metrics]:
+    return sac.actor_loss(agent, batch, generator, agent.critics)
+
+
+@torch.no_grad()
+def proposals(agent: Agent, batch: Batch, generator: Generator) -> tuple[Tensor, Tensor]:
+    """Actions from uniform, π(s) and π(s') in equal numbers, and the log density of each under its own source."""
+    states = torch.cat([batch.observations, batch.next_observations])
+    actions, log_densities = agent.sample_actions(states, generator, agent.config.sampled_actions)
+    here, ahead = actions.chunk(2)
+    uniform = torch.empty_like(here).uniform_(-1, 1, generator=generator)
+    flat = torch.full_like(here[..., 0], losses.uniform_log_density(here.shape[-1]))
+    return torch.cat([uniform, here, ahead], dim=1), torch.cat([flat, *log_densities.chunk(2)], dim=1)

@@ -1,0 +1,34 @@
+"""UWCQL as printed: equation 13 with raw weights, from real dropout masks."""
+
+import torch
+from torch import Generator, Tensor
+
+from uwcql.trainer import losses
+from uwcql.trainer.agent import Agent, Metrics
+from uwcql.trainer.algorithms import cql
+from uwcql.trainer.algorithms.penalty import values_and_gaps
+from uwcql.trainer.config import TrainConfig
+from uwcql.trainer.critics import Critics
+from uwcql.trainer.replay import Batch
+
+
+def critic_loss(agent: Agent, batch: Batch, generator: Generator) -> tuple[Tensor, Metrics]:
+    config = agent.config
+    with torch.no_grad():
+        next_actions = agent.sample_actions(batch.next_observations, generator, target=True)[0].squeeze(1)
+        next_values = agent.target_critics(batch.next_observations, next_actions)
+        next_variance = _variance(agent.target_critics, batch.next_observations, next_actions, config, generator)
+        variance = _variance(agent.critics, batch.observations, batch.actions, config, generator)
+    targets = losses.bellman_target(batch.rewards, batch.discounts, next_values)
+    values, gaps = values_and_gaps(agent.critics, batch, *cql.proposals(agent, batch, generator), generator)
+    target_weights = losses.raw_bellman_weights(next_variance, config.bellman_weight)
+    loss = losses.conservative_loss(values, targets, target_weights, gaps, variance)
+    return loss, {"q_value": values, "q_gap": gaps, "q_variance": variance}
+
+
+def _variance(critics: Critics, states: Tensor, actions: Tensor, config: TrainConfig, generator: Generator) -> Tensor:
+    if config.ensemble_size:
+        variance: Tensor = critics(states, actions).var(0, correction=0)
+        return variance
+    masks = critics.draw_masks(config.dropout_samples, config.dropout_rate, generator)
+    return critics.sampled_variance(states, actions, masks).mean(0)

@@ -1,0 +1,28 @@
+"""CQL's `logsumexp_a Q(s, a) - Q(s, a_data)`, with a backward pass through one sampled action for each row."""
+
+import torch
+from torch import Generator, Tensor
+
+from uwcql.trainer import losses
+from uwcql.trainer.critics import Critics
+from uwcql.trainer.replay import Batch
+
+
+def values_and_gaps(
+    critics: Critics, batch: Batch, samples: Tensor, log_densities: Tensor, generator: Generator
+) -> tuple[Tensor, Tensor]:
+    """Q of the data's actions, and how far a rival's Q lies above it. A gap has the penalty's expected gradient.
+
+    The rivals come from `samples` (rows, count, action), which may cover only the batch's first rows.
+    """
+    rows, penalized = len(batch.actions), len(samples)
+    states = batch.observations[:penalized]
+    with torch.no_grad():
+        logits = critics.of_samples(states, samples) - log_densities
+        drawn = losses.softmax_draw(logits, torch.empty_like(logits).uniform_(generator=generator))
+        rivals = samples[torch.arange(penalized, device=samples.device), drawn]  # (critics, penalized, action)
+
+    observations = torch.cat([batch.observations, states]).expand(critics.members, -1, -1)
+    actions = torch.cat([batch.actions.expand(critics.members, -1, -1), rivals], dim=1)
+    values, rival_values = critics(observations, actions).split([rows, penalized], dim=1)
+    return values, rival_values - values[:, :penalized]

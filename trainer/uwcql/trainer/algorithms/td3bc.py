@@ -1,0 +1,29 @@
+"""TD3+BC (Fujimoto and Gu, 2021)."""
+
+import torch
+from torch import Generator, Tensor
+
+from uwcql.trainer import losses
+from uwcql.trainer.agent import Agent, Metrics
+from uwcql.trainer.config import TrainConfig
+from uwcql.trainer.replay import Batch
+
+
+def critic_loss(agent: Agent, batch: Batch, generator: Generator) -> tuple[Tensor, Metrics]:
+    next_actions = smoothed(agent.target_actor(batch.next_observations), agent.config, generator)
+    next_values = agent.target_critics(batch.next_observations, next_actions)
+    values = agent.critics(batch.observations, batch.actions)
+    loss = losses.bellman_loss(values, losses.bellman_target(batch.rewards, batch.discounts, next_values))
+    return loss, {"q_value": values}
+
+
+def actor_loss(agent: Agent, batch: Batch, _: Generator) -> tuple[Tensor, Metrics]:
+    actions = agent.actor(batch.observations)
+    first_values = agent.critics(batch.observations, actions)[0]
+    return losses.anchored_actor_loss(first_values, actions, batch.actions, agent.config.cloning_weight), {}
+
+
+def smoothed(actions: Tensor, config: TrainConfig, generator: Generator) -> Tensor:
+    """With TD3's clipped noise, so that a target cannot lean on a narrow peak of the critic."""
+    noise = torch.empty_like(actions).normal_(0, config.target_noise, generator=generator)
+    return noise.clamp_(-config.target_noise_clip, config.target_noise_clip).add_(actions).clamp_(-1, 1)

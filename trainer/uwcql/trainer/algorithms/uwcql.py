@@ -1,0 +1,68 @@
+"""The default recipe: a conservative critic weighted by its own variance, and an actor that clones nudged actions."""
+
+import math
+
+import torch
+from torch import Generator, Tensor
+
+from uwcql.trainer import losses
+from uwcql.trainer.agent import Agent, Metrics
+from uwcql.trainer.algorithms.penalty import values_and_gaps
+from uwcql.trainer.algorithms.td3bc import smoothed
+from uwcql.trainer.config import TrainConfig
+from uwcql.trainer.replay import Batch
+
+
+def critic_loss(agent: Agent, batch: Batch, generator: Generator) -> tuple[Tensor, Metrics]:
+    config = agent.config
+    rows = len(batch.actions)
+    # The penalty is the costly term, so it is estimated on the first rows alone, which are as random as any.
+    penalized = math.ceil(config.penalized_share * rows)
+
+    # Each target network makes one pass, over s' and the penalized s together.
+    states = torch.cat([batch.next_observations, batch.observations[:penalized]])
+    next_actions, own_actions = agent.target_actor(states).split([rows, penalized])
+    actions = torch.cat([smoothed(next_actions, config, generator), batch.actions[:penalized]])
+    target_values, variance = _with_variance(agent, states, actions)
+    targets = losses.bellman_target(batch.rewards, batch.discounts, target_values[:, :rows])
+
+    next_variance, data_variance = variance.split([rows, penalized])
+    target_weights: Tensor | float = 1.0
+    gap_weights: Tensor | float = config.conservative_weight
+    if config.uncertainty_weights:
+        target_weights = losses.bellman_weights(next_variance)
+        gap_weights = config.conservative_weight * losses.penalty_weights(data_variance)
+
+    values, gaps = values_and_gaps(agent.critics, batch, *_proposals(own_actions, config, generator), generator)
+    loss = losses.conservative_loss(values, targets, target_weights, gaps, gap_weights)
+    return loss, {"q_value": values, "q_gap": gaps, "q_variance": data_variance}
+
+
+def actor_loss(agent: Agent, batch: Batch, _: Generator) -> tuple[Tensor, Metrics]:
+    config = agent.config
+    actions = agent.actor(batch.observations)
+    probes = actions.detach().requires_grad_()
+    values = agent.critics(batch.observations, probes).amin(0)
+    (slopes,) = torch.autograd.grad(values.sum(), probes)
+    nudges = losses.nudges(values.detach(), slopes, config.nudge_size, config.nudge_urgency, config.nudge_limit)
+    # An opening is a narrow path that the data walks once an episode. Off it, nothing shows the way back.
+    nudges *= (1 - batch.openings).square().unsqueeze(1)
+    return losses.cloning_loss(actions, batch.actions + nudges), {}
+
+
+def _with_variance(agent: Agent, states: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+    if agent.config.ensemble_size:
+        values = agent.target_critics(states, actions)
+        return values, values.var(0, correction=0)
+    values, variance = agent.target_critics.with_variance(states, actions, agent.config.dropout_rate)
+    return values, variance.mean(0)
+
+
+def _proposals(own_actions: Tensor, config: TrainConfig, generator: Generator) -> tuple[Tensor, Tensor]:
+    """Actions from uniform and from near the policy's in equal numbers, and their log density under that mixture."""
+    rows, size = own_actions.shape
+    centres = own_actions.unsqueeze(1)
+    uniform = centres.new_empty(rows, config.sampled_actions, size).uniform_(-1, 1, generator=generator)
+    nearby = torch.empty_like(uniform).normal_(0, config.sample_noise, generator=generator).add_(centres)
+    samples = torch.cat([uniform, nearby.clamp_(-1, 1)], dim=1)
+    return samples, losses.proposal_log_density(samples, centres, config.sample_noise)

@@ -1,0 +1,1 @@
+"""`uwcql sweep`: many runs from one plan, and their table and curves."""

@@ -1,0 +1,59 @@
+"""One run of a sweep, and the result that it leaves in its folder."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pydantic import BaseModel, Field, ValidationError
+
+RESULT = "result.json"
+
+
+class Point(NamedTuple):
+    """A periodic evaluation."""
+
+    seconds: float
+    mean_return: float
+    score: float | None
+
+
+class Job(BaseModel):
+    dataset: str
+    algorithm: str
+    folder: Path
+    settings: dict[str, Any]
+    env: str | None  # as typed on the command line, which alone may name a package
+    episodes: int
+    evaluation_seed: int
+    data_changed: int | None
+
+    def __str__(self) -> str:
+        return f"{self.dataset}, {self.algorithm}, seed {self.seed}"
+
+    @property
+    def seed(self) -> int:
+        return int(self.settings["seed"])
+
+    def request(self) -> dict[str, Any]:
+        """All that the result depends on."""
+        return self.model_dump(exclude={"dataset", "algorithm", "folder"})
+
+    def result(self) -> "Result | None":
+        """None unless this very job has finished."""
+        try:
+            result = Result.model_validate_json((self.folder / RESULT).read_bytes())
+        except (FileNotFoundError, ValidationError):
+            return None
+        return result if result.request == self.request() else None
+
+
+class Result(BaseModel):
+    """Of the final checkpoint. There are no scores without reference returns."""
+
+    request: dict[str, Any]
+    seconds: float
+    returns: list[float] = Field(min_length=1)
+    mean_return: float
+    score: float | None
+    dataset_return: float
+    dataset_score: float | None
+    curve: list[Point]

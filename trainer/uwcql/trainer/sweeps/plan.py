@@ -1,0 +1,134 @@
+"""From a sweep's TOML file to its jobs. docs/sweeps.md describes the file."""
+
+import glob
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from uwcql.evaluator.evaluation import MAX_EPISODES
+from uwcql.protos import defaults
+from uwcql.protos.errors import UwcqlError
+from uwcql.trainer.config import TrainConfig, explain, parse_config, plain_keys, read_settings
+from uwcql.trainer.data.minari_folder import DATASET_ID, data_folder
+from uwcql.trainer.recipes import READ_ONLY_BY, RECIPES
+from uwcql.trainer.sweeps.job import Job
+
+MAX_RUNS = 10_000
+DATASET_FILES = (".hdf5", ".h5")
+
+Item = TypeVar("Item")
+OneOrMore = Annotated[
+    list[Item], BeforeValidator(lambda given: given if isinstance(given, list) else [given]), Field(min_length=1)
+]
+
+
+class Grid(BaseModel):
+    """What a variant may narrow."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    datasets: OneOrMore[Annotated[str, Field(min_length=1)]]
+    seeds: OneOrMore[int] = [defaults.SEED]
+
+
+class Plan(Grid):
+    algorithms: OneOrMore[str] = []
+    episodes: int = Field(defaults.EVALUATION_EPISODES, ge=1, le=MAX_EPISODES)
+    evaluation_seed: int = Field(defaults.SEED, ge=0)
+    settings: dict[str, Any] = {}
+    variants: dict[str, dict[str, Any]] = {}
+
+
+def read_jobs(path: Path, out: Path, data: Path, env: str | None) -> list[Job]:
+    """Every mistake that shows without reading a dataset is raised here, before any run starts."""
+    plan = _parse(Plan, read_settings(path), path)
+    shared = plain_keys(plan.settings, path)
+    variants = {name.lower(): plain_keys(settings, path) for name, settings in plan.variants.items()}
+    if len(variants) < len(plan.variants):
+        raise UwcqlError(f"{path} gives one variant twice, in different spellings.")
+    names = list(dict.fromkeys([*map(str.lower, plan.algorithms), *variants])) or [parse_config({}).algo]
+
+    rows: list[tuple[str, str, int, dict[str, Any]]] = []
+    for name in names:
+        own = variants.get(name, {})
+        grid = _parse(Grid, {key: own.pop(key, getattr(plan, key)) for key in Grid.model_fields}, path)
+        settings = _settings(name, shared, own, name in variants)
+        datasets = dict.fromkeys(source for entry in grid.datasets for source in _sources(entry, data))
+        if len(rows) + len(datasets) * len(grid.seeds) > MAX_RUNS:
+            raise UwcqlError(f"{path} asks for more than the limit of {MAX_RUNS:,} runs.")
+        rows += [(name, source, seed, settings) for source in datasets for seed in dict.fromkeys(grid.seeds)]
+
+    labels = _labels({source for _, source, _, _ in rows})
+    return [
+        Job(
+            dataset=labels[source],
+            algorithm=name,
+            folder=out.resolve() / "runs" / labels[source] / name / f"seed-{seed}",
+            settings=parse_config({"threads": 1, **settings, "dataset": source, "seed": seed}).used_settings(),
+            env=env,
+            episodes=plan.episodes,
+            evaluation_seed=plan.evaluation_seed,
+            data_changed=Path(source).stat().st_mtime_ns if Path(source).is_absolute() else None,
+        )
+        for name, source, seed, settings in rows
+    ]
+
+
+Table = TypeVar("Table", bound=Grid)
+
+
+def _parse(model: type[Table], table: dict[str, Any], path: Path) -> Table:
+    for name in table.keys() & TrainConfig.model_fields.keys() - {"dataset", "seed", "algo"}:
+        raise UwcqlError(f"{path}: {name} is a setting of a run, so it belongs under [settings] or a variant.")
+    try:
+        return model(**table)
+    except ValidationError as error:
+        raise UwcqlError(f"{path}: {explain(error, model.model_fields)}") from None
+
+
+def _settings(name: str, shared: dict[str, Any], own: dict[str, Any], is_variant: bool) -> dict[str, Any]:
+    """A variant's own settings, over the shared ones that its recipe reads."""
+    if name not in RECIPES and not is_variant:
+        raise UwcqlError(f"There is no algorithm {name!r}. Choose from {', '.join(RECIPES)}, or add [variants.NAME].")
+    if not re.fullmatch(r"\w[\w.+-]{0,99}", name):
+        raise UwcqlError(f"The variant {name!r} names a folder, so use up to 100 letters, digits and . + - _ only.")
+    for key in (shared | own).keys() & {"dataset", "seed"}:
+        raise UwcqlError(f"A sweep chooses each run's {key}. List them as `{key}s`, at the top or in a variant.")
+    for key in shared.keys() & {"algo", "preset"}:
+        raise UwcqlError(f"{key} cannot be set for all runs. List `algorithms`, or set it in a variant.")
+    if name in RECIPES:
+        own = {"preset" if name == "paper" else "algo": name} | own
+    recipe = parse_config(own).recipe
+    return {key: value for key, value in shared.items() if recipe in READ_ONLY_BY.get(key, RECIPES)} | own
+
+
+def _sources(entry: str, data: Path) -> list[str]:
+    """Absolute paths, or a Minari id."""
+    path = data.expanduser() / Path(entry).expanduser()
+    if path.is_dir() and not data_folder(path):
+        paths = [inner for inner in path.iterdir() if inner.suffix.lower() in DATASET_FILES or data_folder(inner)]
+    elif path.exists():
+        paths = [path]
+    elif DATASET_ID.fullmatch(entry):
+        return [entry]
+    else:
+        matches = glob.glob(str(Path(entry).expanduser()), root_dir=data.expanduser())  # noqa: PTH207 (may be absolute)
+        paths = [data.expanduser() / match for match in matches]
+    if not paths:
+        raise UwcqlError(f"No dataset matches {path}. Paths start from --data, or else from the working folder.")
+    return sorted(os.path.abspath(path) for path in paths)  # noqa: PTH100 (a link keeps its own name)
+
+
+def _labels(sources: set[str]) -> dict[str, str]:
+    """A file goes by its stem, and a Minari id by itself."""
+    owners: dict[str, str] = {}
+    for source in sorted(sources):
+        path = Path(source)
+        label = source if not path.is_absolute() else path.stem if path.is_file() else path.name
+        if label in owners:
+            raise UwcqlError(f"{owners[label]} and {source} would share the name {label}. Rename or link one of them.")
+        owners[label] = source
+    return {source: label for label, source in owners.items()}

@@ -1,0 +1,53 @@
+"""Doing one job. As a program, it reads the job from standard input, and reports a failure as its last line."""
+
+import statistics
+import sys
+
+from uwcql.evaluator.environments import import_environment
+from uwcql.evaluator.evaluation import environment_for
+from uwcql.protos.card import normalized_score
+from uwcql.protos.errors import UwcqlError
+from uwcql.trainer.files import staged
+from uwcql.trainer.sweeps.job import RESULT, Job, Point, Result
+
+
+def work(job: Job) -> None:
+    """Train, or go on from the last checkpoint, and then score."""
+    # The process that only hands out jobs need not wait for torch.
+    from uwcql.trainer.data.loading import describe, load_dataset
+    from uwcql.trainer.hardware import using_threads
+    from uwcql.trainer.learner import Learner
+    from uwcql.trainer.run_folder import RunFolder
+    from uwcql.trainer.training import train
+
+    run = RunFolder(job.folder)
+    if not run.exists():  # do not train for minutes only to find that there is nothing to score in
+        env_id = import_environment(job.env) if job.env else job.settings.get("env")
+        environment_for(describe(load_dataset(job.settings["dataset"], env_id), env_id), None)
+    train(out=run.path, resume=True, config=job.settings, env=job.env)
+    config, card, checkpoint = run.config(), run.card(), run.checkpoint()
+    environment, references = environment_for(card, job.env)
+    learner = Learner(config, card)
+    learner.restore(checkpoint.tensors)
+    with using_threads(config.threads):
+        returns = learner.agent.returns(environment, range(job.evaluation_seed, job.evaluation_seed + job.episodes))
+    evaluations = [line for line in run.logged() if "mean_return" in line]
+    result = Result(
+        request=job.request(),
+        seconds=checkpoint.seconds,
+        returns=returns,
+        mean_return=statistics.fmean(returns),
+        score=normalized_score(statistics.fmean(returns), references),
+        dataset_return=card.dataset.mean_return,
+        dataset_score=normalized_score(card.dataset.mean_return, references),
+        curve=[Point(line["seconds"], line["mean_return"], line["normalized_score"]) for line in evaluations],
+    )
+    with staged(job.folder / RESULT) as path:
+        path.write_text(result.model_dump_json(), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    try:
+        work(Job.model_validate_json(sys.stdin.buffer.read()))
+    except UwcqlError as error:
+        sys.exit(f"\n{error}")
