@@ -1,11 +1,15 @@
+import json
 import re
 import tomllib
+from pathlib import Path
 
 import pytest
 from helpers import ROOT
 
 from uwcql.serving import PolicyServer
-from uwcql.trainer.config import TrainConfig
+from uwcql.trainer.config import TrainConfig, parse_config
+from uwcql.trainer.recipes import RECIPES
+from uwcql.trainer.sweeps.plan import read_jobs
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -15,6 +19,25 @@ def test_the_settings_table_has_each_setting_with_its_default():
     rows = re.findall(r"^\| `(\w+)` \| ?(?:`(.*?)`)? \|", section, re.MULTILINE)
     listed = {name: tomllib.loads(f"value = {text}")["value"] if text else None for name, text in rows}
     assert listed == TrainConfig().model_dump()
+
+
+def test_the_table_of_the_other_algorithms_has_their_settings():
+    section = (ROOT / "docs/training.md").read_text().split("### Settings of the other")[1].split("##")[0]
+    (_, *recipes), *rows = (re.findall(r"[^|` ]+", line) for line in section.splitlines() if line.startswith("| "))
+    assert {row[0] for row in rows} == set().union(*RECIPES.values())
+    for column, recipe in enumerate(recipes, 1):
+        used = parse_config({"preset" if recipe == "paper" else "algo": recipe}).used_settings()
+        listed = {row[0]: json.loads(row[column]) for row in rows if row[column] != "-"}
+        assert listed == {row[0]: used[row[0]] for row in rows if row[0] in used}
+
+
+def test_the_sweep_plans_are_valid():
+    for name in ("hopper_medium-v2.hdf5", "hopper_medium_replay-v2.hdf5", "walker2d_expert-v2.hdf5"):
+        Path(name).touch()
+    [example] = re.findall(r"```toml\n(.*?)```", (ROOT / "docs/sweeps.md").read_text(), re.DOTALL)
+    Path("example.toml").write_text(example)
+    for plan, runs in ((Path("example.toml"), 10), (ROOT / "benchmarks/scores.toml", 3 * 2 + 2 * 9)):
+        assert len(read_jobs(plan, Path("out"), Path(), None)) == runs
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

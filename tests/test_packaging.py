@@ -56,6 +56,9 @@ def test_each_extra_of_the_wheel_is_enough_for_its_commands(wheel, tmp_path, hop
     install(tmp_path / "env", f"{wheel}[train]")
     uwcql("train", "--config", write_settings("quick.toml", **QUICK), command=command)
     uwcql("export", command=command)
+    Path("plan.toml").write_text("datasets = 'uwcql/halfcheetah-medium-v0'\nepisodes = 1\nsettings = {steps = 2}")
+    uwcql("sweep", "plan.toml", command=command)
+    assert "uwcql[all]" in uwcql("sweep", "plan.toml", "--scheduler", "127.0.0.1:1", command=command, status=1).stderr
     with serving(command=command) as server:
         result = json.loads(uwcql("evaluate", server.address, "--json", command=command).stdout)
     assert (result["env_id"], len(result["returns"])) == ("HalfCheetah-v5", 10)

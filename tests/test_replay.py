@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -9,6 +11,7 @@ from torch.testing import assert_close
 from uwcql.trainer import load_dataset
 from uwcql.trainer.config import parse_config
 from uwcql.trainer.data.dataset import Dataset
+from uwcql.trainer.merit import episode_weights, merits
 from uwcql.trainer.replay import MAX_SPAN, Replay
 from uwcql.trainer.scales import Scales
 
@@ -57,6 +60,23 @@ def test_a_fragment_is_drawn_like_an_average_episode():
     arrays["rewards"] = np.repeat([-3.0, -1, 0], [20, 20, 1])
     replay = replay_of(arrays, critic_return_preference=np.log(4), discount=0)
     assert replay.typical_value() == pytest.approx((20 * -3 + 4 * 20 * -1) / (20 + 4 * 20 + 2))
+
+
+@pytest.mark.parametrize("luck", [0, 20])
+def test_an_episode_is_judged_by_its_play_and_not_by_its_start(luck):
+    rng = np.random.default_rng(0)
+    starts, skill = rng.uniform(-1, 1, (400, 3)).astype(np.float32), rng.integers(2, size=400).astype(float)
+    returns = skill + luck * starts[:, 0] ** 2
+    found = merits(replace(counting([1] * 400), observations=starts, episode_returns=returns))
+    assert np.corrcoef(found, skill)[0, 1] > 0.3
+    assert abs(np.corrcoef(found, starts[:, 0] ** 2)[0, 1]) < 0.6
+    assert luck or found.tolist() == (skill - 1).tolist()
+
+
+def test_one_freak_episode_does_not_become_the_whole_dataset():
+    weights = episode_weights(np.array([0.0] + [-1] * 999), preference=12)
+    assert 0.25 < weights[0] / weights.sum() < 10**-0.5
+    assert episode_weights(np.repeat([0.0, -1], 10), preference=12)[-1] == np.exp(-12)
 
 
 def test_an_opening_fades_out_and_is_drawn_more_often():

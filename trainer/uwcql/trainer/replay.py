@@ -11,6 +11,7 @@ from torch.nn import functional
 from uwcql.protos.tensors import Floats
 from uwcql.trainer.config import TrainConfig
 from uwcql.trainer.data.dataset import Dataset
+from uwcql.trainer.merit import episode_weights, merits
 from uwcql.trainer.scales import Scales
 
 MAX_SPAN = 16
@@ -47,8 +48,9 @@ class Replay:
             discounts=on_device(~dataset.terminals) * config.discount,
             openings=on_device(openings),
         )
+        episode_merits, step_weights = merits(dataset), 1 + config.opening_preference * openings
         self._actor_shares, self._critic_shares = (
-            on_device(_cumulative_shares(dataset, preference, 1 + config.opening_preference * openings))
+            on_device(_cumulative_shares(episode_weights(episode_merits, preference), dataset, step_weights))
             for preference in (config.return_preference, config.critic_return_preference)
         )
         self._following = on_device(_following_steps(dataset))
@@ -98,12 +100,8 @@ def _openings(dataset: Dataset, share: float) -> Floats:
     return openings
 
 
-def _cumulative_shares(dataset: Dataset, return_preference: float, step_weights: Floats) -> NDArray[np.float64]:
-    """An episode's steps weigh `exp(return_preference * r)` more, r being its return scaled to 0..1."""
-    whole = dataset.whole_episodes()
-    returns = np.where(whole, dataset.episode_returns, dataset.episode_returns[whole].mean())
-    ranks = (returns - returns.min()) / (np.ptp(returns) or 1.0)
-    totals = (np.repeat(np.exp(return_preference * ranks), dataset.episode_lengths) * step_weights).cumsum()
+def _cumulative_shares(weights: NDArray[np.float64], dataset: Dataset, step_weights: Floats) -> NDArray[np.float64]:
+    totals = (np.repeat(weights, dataset.episode_lengths) * step_weights).cumsum()
     shares: NDArray[np.float64] = totals / totals[-1]
     return shares
 

@@ -1,0 +1,62 @@
+"""How well each episode was played, which decides how often its steps are drawn."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from uwcql.trainer.data.dataset import Dataset
+
+Doubles = NDArray[np.float64]
+
+# The weights must be as even as this many equal episodes, or as half of all, so that no fluke becomes the whole dataset.
+LEAST_EPISODES = 10
+# Starts count as luck once they explain this share of the returns' variance, in leave-one-out fits.
+LEAST_EXPLAINED = 0.25
+FEATURES = 64
+RIDGE = 0.1
+MAX_FITTED_EPISODES = 5000
+
+
+def merits(dataset: Dataset) -> Doubles:
+    """Each episode's return, less what its first observation predicts, in units of the range of returns. At most 0.
+
+    A pendulum that starts upright earns the most whatever the controller does, and teaches it nothing.
+    """
+    lengths = dataset.episode_lengths
+    judged = dataset.whole_episodes() & (lengths > 0)
+    returns = dataset.episode_returns[judged]
+    earned = returns - _luck(dataset.observations[(lengths.cumsum() - lengths)[judged]].astype(np.float64), returns)
+    all_earned = np.full(len(lengths), earned.mean())  # a fragment counts as an average episode
+    all_earned[judged] = earned
+    scaled: Doubles = (all_earned - earned.max()) / (np.ptp(returns) or 1.0)
+    return scaled
+
+
+def episode_weights(merits: Doubles, preference: float) -> Doubles:
+    """`exp(preference * merit)`, with the preference lowered until enough episodes count."""
+    weights = np.exp(preference * merits)
+    while weights.sum() ** 2 < min(LEAST_EPISODES, len(weights) / 2) * (weights @ weights):
+        weights **= 0.95
+    return weights
+
+
+def _luck(starts: Doubles, returns: Doubles) -> Doubles | float:
+    """A ridge regression on the starts and on random waves of them, or 0 if it predicts too little."""
+    rng = np.random.default_rng(0)
+    fitted = rng.permutation(len(returns))[:MAX_FITTED_EPISODES]
+    centred = returns - returns.mean()
+    deviations = starts.std(0)
+    starts = (starts - starts.mean(0)) / np.where(deviations > 0, deviations, 1)
+    frequencies = rng.normal(0, 1 / np.sqrt(starts.shape[1]), (starts.shape[1], FEATURES))
+    phases = rng.uniform(0, 2 * np.pi, FEATURES)
+
+    def features(rows: Doubles) -> Doubles:
+        return np.hstack([np.ones((len(rows), 1)), rows, np.cos(rows @ frequencies + phases) * np.sqrt(2 / FEATURES)])
+
+    inputs, targets = features(starts[fitted]), centred[fitted]
+    solver = np.linalg.solve(inputs.T @ inputs + RIDGE * np.eye(inputs.shape[1]), inputs.T)
+    weights = solver @ targets
+    left_out_errors = (targets - inputs @ weights) / (1 - (inputs * solver.T).sum(1))
+    if np.square(left_out_errors).sum() >= (1 - LEAST_EXPLAINED) * np.square(targets).sum():
+        return 0.0
+    luck: Doubles = features(starts) @ weights
+    return luck
