@@ -129,6 +129,7 @@ def test_a_setting_changes_an_update_only_for_the_recipes_listed_as_reading_it(p
         learner, generator = Learner(config, describe(dataset)), torch.Generator().manual_seed(0)
         learner.agent.scales.fit(dataset, config.normalize_values)
         replay = Replay(dataset, learner.agent.scales, config)
+        learner.start_values_at(10)  # so that some nudges reach their limit and some do not
         for step in range(1, 9):
             learner.update(learner.prepare(step), replay, generator)
         return torch.cat([weight.flatten() for weight in learner.agent.parameters()])
@@ -137,7 +138,7 @@ def test_a_setting_changes_an_update_only_for_the_recipes_listed_as_reading_it(p
     # The dropout settings shape the exported file of every critic, and BC's delay would only idle.
     for setting in READ_ONLY_BY.keys() - {"dropout_rate", "dropout_samples", "actor_delay", "ensemble_size"}:
         value = getattr(base, setting)
-        other = not value if isinstance(value, bool) else value + 1 if isinstance(value, int) else value / 20 + 0.01
+        other = not value if isinstance(value, bool) else value + 1 if isinstance(value, int) else value / 20 or 0.5
         changes = not torch.equal(weights(base.model_copy(update={setting: other})), unchanged)
         assert changes == (name in READ_ONLY_BY[setting]), setting
 

@@ -79,6 +79,18 @@ def test_one_freak_episode_does_not_become_the_whole_dataset():
     assert episode_weights(np.repeat([0.0, -1], 10), preference=12)[-1] == np.exp(-12)
 
 
+def test_one_freak_loss_does_not_make_the_other_episodes_look_alike():
+    returns = np.array([-99_999.0] + [50] * 20 + [100] * 20)
+    dataset = replace(counting([1] * 41), observations=np.zeros((41, 1), np.float32), episode_returns=returns)
+    assert merits(dataset).tolist() == [-1] * 21 + [0] * 20
+
+
+@given(st.lists(st.floats(-1e4, 0), max_size=40), st.floats(0, 50))
+def test_any_merits_give_weights_that_are_even_enough(others, preference):
+    weights = episode_weights(np.array([0, *others]), preference)
+    assert weights.sum() ** 2 / (weights @ weights) >= min(10, len(weights) / 2) - 1e-9
+
+
 def test_an_opening_fades_out_and_is_drawn_more_often():
     replay = replay_of(counting([4, 2]), opening_share=0.5, opening_preference=2)
     assert replay.steps.openings.tolist() == [1, 0.5, 0, 0, 1, 0]

@@ -85,9 +85,18 @@ def test_a_finished_run_never_stands_for_other_settings_or_data():
     write_hdf5("log.hdf5", point_arrays())
     assert len(outcome().result.returns) == 10
     assert len(outcome(episodes=2).result.returns) == 2
+    assert outcome(settings=QUICK | {"log_every": 7}).result
     assert "was started with steps = 60" in outcome(settings=QUICK | {"steps": 70}).failure
+    [unnamed] = sweep(write_plan(datasets="log.hdf5", settings=QUICK)).outcomes
+    assert "was started with env = 'Point-v0'" in unnamed.failure
     write_hdf5("log.hdf5", point_arrays(seed=1))
     assert "is not the data" in outcome(episodes=2).failure
+
+
+def test_two_sweeps_of_one_plan_share_the_work(point_file):
+    command = (*UWCQL, "sweep", write_plan(datasets=str(point_file), settings=LONG), "--env", ENV)
+    with running(*command) as first, running(*command) as second:
+        assert (first.wait(timeout=200), second.wait(timeout=200)) == (0, 0)
 
 
 def test_data_with_no_environment_fails_before_it_trains(point_file):
@@ -148,11 +157,13 @@ def test_a_plan_as_people_type_it():
     jobs = jobs_of(
         '\ufeff# Mine\r\nDatasets = "."\r\nAlgorithms = ["BC", "bc", "Paper"]\r\nseeds = [1, 2, 1]\r\n'
         "[Settings]\r\nDiscount = 0.9\r\n"
-        '[variants.Calm]\r\nDatasets = "*medium*"\r\nseeds = 5\r\nnudge-size = 1\r\ndiscount = 0.5\r\n'
+        '[variants.Calm]\r\nDatasets = "*medium*"\r\nseeds = [5]\r\nnudge-size = 1\r\ndiscount = 0.5\r\n'
     )
     expected = [(name, data, seed) for name in ("bc", "paper") for data in ("a_medium-v2", "b") for seed in (1, 2)]
     assert [(job.algorithm, job.dataset, job.seed) for job in jobs] == [*expected, ("calm", "a_medium-v2", 5)]
     assert [jobs[index].settings.get("discount") for index in (0, 4, 8)] == [None, 0.9, 0.5]
+    [job] = jobs_of("datasets = 'a_medium-v2'\nalgorithms = 'TD3+BC'")
+    assert (job.algorithm, Path(job.settings["dataset"]).name) == ("td3bc", "a_medium-v2.hdf5")
 
 
 @pytest.mark.parametrize(
@@ -163,10 +174,16 @@ def test_a_plan_as_people_type_it():
         ("datasets = 'absent/*.hdf5'", "No dataset matches absent"),
         ("datasets = ['a.hdf5', 'a.h5']", "share the name a"),
         ("datasets = 'a.hdf5'\nseed = 1", "Did you mean 'seeds'"),
+        ("dataset = 'a.hdf5'", "Did you mean 'datasets'"),
+        ("datasets = 'a.hdf5'\nseeds = 3", "should be a valid list"),
+        ("datasets = 'a.hdf5'\n[settings]\nseeds = [0]", "above the first"),
+        ("datasets = 'a.hdf5'\n[variants.lr0.001]", "quote a name"),
+        ("datasets = 'a.hdf5'\n[variants.cql]\nalgo = 'bc'", "mislabel"),
+        ("datasets = 'a.hdf5'\nalgorithms = 'bc'\n[settings]\ndiscount = 0.5", "none of its algorithms reads"),
         ("datasets = 'a.hdf5'\nsteps = 1", r"under \[settings\]"),
         ("datasets = 'a.hdf5'\nalgorithms = 'iql'", "no algorithm 'iql'"),
         ("datasets = 'a.hdf5'\n[settings]\nsteps = 0", "steps = 0 is not valid"),
-        ("datasets = 'a.hdf5'\n[settings]\nseed = 1", "List them as `seeds`"),
+        ("datasets = 'a.hdf5'\n[settings]\nseed = 1", "Put `seeds` above"),
         ("datasets = 'a.hdf5'\n[variants.'../up']", "names a folder"),
         ("datasets = 'a.hdf5'\n[variants.bc]\ndiscount = 0.5", "no effect on bc"),
         (f"datasets = 'a.hdf5'\nseeds = {list(range(6000))}\nalgorithms = ['bc', 'cql']", "limit of 10,000"),
@@ -217,8 +234,8 @@ def test_means_cover_each_algorithms_datasets_and_hide_no_failure():
         "| a | 10.0 | 15.0 ± 7.1 | 1.0 | 5.0 |",
         "| b | 10.0 | 45.0 | 2.0 | failed |",
         "| c | 10.0 | 90.0 |  |  |",
-        "| mean of 3 | 10.0 | 50.0 |  |  |",
-        "| mean of 2 | 10.0 | 30.0 | 1.5 |  |",
+        "| mean of all 3 | 10.0 | 50.0 |  |  |",
+        "| mean of the 2 given to y | 10.0 | 30.0 | 1.5 |  |",
     ]
 
 

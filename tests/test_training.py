@@ -195,6 +195,12 @@ def test_a_run_is_never_overwritten(point_file):
         train(point_file, out=".", **QUICK)
 
 
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_automatic_settings_accept_what_another_machine_chose(point_file, precision):
+    run = train(point_file, precision=precision, **QUICK)
+    assert train(out=run, resume=True, precision="auto", threads=0) == run
+
+
 def test_a_runs_config_repeats_it(point_file):
     run = train(point_file, **QUICK)
     assert_close(state(train(config=run / "config.toml")), state(run), rtol=0, atol=0)

@@ -90,7 +90,7 @@ class TrainConfig(BaseModel):
     @classmethod
     def _has_a_variance(cls, size: int) -> int:
         if size == 1:
-            raise ValueError("an ensemble needs 2 critics or more, and 0 chooses dropout")
+            raise ValueError("An ensemble needs 2 critics or more, and 0 chooses dropout")
         return size
 
     def used_settings(self) -> dict[str, Any]:
@@ -103,7 +103,7 @@ def parse_config(settings: Mapping[str, Any]) -> TrainConfig:
     """`settings` over the values of the recipe that they choose."""
     chosen = validated(settings)
     if chosen.preset and chosen.algo != "uwcql":
-        raise UwcqlError(f"The preset {chosen.preset} is one of uwcql, not of {chosen.algo}. Leave out one of the two.")
+        raise UwcqlError(f"The {chosen.preset} preset trains UWCQL, not {chosen.algo}. Leave out one of the two.")
     for name in settings:
         if chosen.recipe not in READ_ONLY_BY.get(name, RECIPES):
             readers = ", ".join(READ_ONLY_BY[name])
@@ -119,12 +119,14 @@ def validated(settings: Mapping[str, Any]) -> TrainConfig:
 
 
 def explain(error: ValidationError, known_names: Iterable[str]) -> str:
-    problem = error.errors()[0]
+    problem = min(error.errors(), key=lambda problem: problem["type"] == "missing")  # a misspelling explains more
     name = [part for part in problem["loc"] if isinstance(part, str)][-1]
     if problem["type"] == "missing":
         return f"The setting {name} is missing."
     if problem["type"] != "extra_forbidden":
-        return f"The setting {name} = {problem['input']!r} is not valid. {problem['msg']}."
+        return (
+            f"The setting {name} = {problem['input']!r} is not valid. {problem['msg'].removeprefix('Value error, ')}."
+        )
     close = difflib.get_close_matches(name, list(known_names), n=1)
     hint = f"Did you mean {close[0]!r}?" if close else "The manual lists the settings."
     return f"There is no setting {name!r}. {hint}"

@@ -10,6 +10,7 @@ from uwcql.trainer.config import TrainConfig
 
 # An update's products are small, so more threads gain little, and all of them stall when one loses its core.
 MAX_AUTOMATIC_THREADS = 2
+AUTOMATIC = {"device": "auto", "precision": "auto", "threads": 0}
 
 
 def resolve_hardware(config: TrainConfig) -> TrainConfig:

@@ -1,16 +1,22 @@
 """How well each episode was played, which decides how often its steps are drawn."""
 
+import logging
+
 import numpy as np
 from numpy.typing import NDArray
 
 from uwcql.trainer.data.dataset import Dataset
 
+logger = logging.getLogger(__name__)
+
 Doubles = NDArray[np.float64]
 
-# The weights must be as even as this many equal episodes, or as half of all, so that no fluke becomes the whole dataset.
+# The weights must be as even as this many equal episodes, or as half of all, so that no fluke takes over.
 LEAST_EPISODES = 10
 # Starts count as luck once they explain this share of the returns' variance, in leave-one-out fits.
 LEAST_EXPLAINED = 0.25
+# A loss is a freak if it lies below the middle 98% of returns by this many times their range.
+FREAK_RANGES = 5
 FEATURES = 64
 RIDGE = 0.1
 MAX_FITTED_EPISODES = 5000
@@ -23,7 +29,7 @@ def merits(dataset: Dataset) -> Doubles:
     """
     lengths = dataset.episode_lengths
     judged = dataset.whole_episodes() & (lengths > 0)
-    returns = dataset.episode_returns[judged]
+    returns = _without_freak_losses(dataset.episode_returns[judged])
     earned = returns - _luck(dataset.observations[(lengths.cumsum() - lengths)[judged]].astype(np.float64), returns)
     all_earned = np.full(len(lengths), earned.mean())  # a fragment counts as an average episode
     all_earned[judged] = earned
@@ -33,10 +39,20 @@ def merits(dataset: Dataset) -> Doubles:
 
 def episode_weights(merits: Doubles, preference: float) -> Doubles:
     """`exp(preference * merit)`, with the preference lowered until enough episodes count."""
-    weights = np.exp(preference * merits)
-    while weights.sum() ** 2 < min(LEAST_EPISODES, len(weights) / 2) * (weights @ weights):
-        weights **= 0.95
-    return weights
+    while True:
+        weights = np.exp(preference * merits)
+        if weights.sum() ** 2 >= min(LEAST_EPISODES, len(weights) / 2) * (weights @ weights):
+            return weights
+        preference *= 0.95
+
+
+def _without_freak_losses(returns: Doubles) -> Doubles:
+    """One crash penalty of -99999 must not make all other episodes look alike, so it counts as the worst of them."""
+    low, high = np.quantile(returns, 0.01, method="higher"), np.quantile(returns, 0.99, method="lower")
+    if high <= low:
+        return returns
+    raised: Doubles = returns.clip(min=returns[returns >= low - FREAK_RANGES * (high - low)].min())
+    return raised
 
 
 def _luck(starts: Doubles, returns: Doubles) -> Doubles | float:
@@ -58,5 +74,6 @@ def _luck(starts: Doubles, returns: Doubles) -> Doubles | float:
     left_out_errors = (targets - inputs @ weights) / (1 - (inputs * solver.T).sum(1))
     if np.square(left_out_errors).sum() >= (1 - LEAST_EXPLAINED) * np.square(targets).sum():
         return 0.0
-    luck: Doubles = features(starts) @ weights
+    logger.info("Returns depend on where episodes start, so each is judged against those that start like it.")
+    luck: Doubles = (features(starts) @ weights).clip(centred.min(), centred.max())
     return luck

@@ -16,7 +16,7 @@ from uwcql.protos.policy_pb2 import TrainingSummary
 from uwcql.trainer.config import TrainConfig, parse_config, read_settings, validated
 from uwcql.trainer.data.dataset import Dataset
 from uwcql.trainer.data.loading import describe, load_dataset
-from uwcql.trainer.hardware import resolve_hardware, using_threads
+from uwcql.trainer.hardware import AUTOMATIC, resolve_hardware, using_threads
 from uwcql.trainer.loop import TrainingLoop
 from uwcql.trainer.run_folder import FORMAT_KEY, RunFolder
 
@@ -91,20 +91,21 @@ def _resume(run: RunFolder, given: dict[str, Any], typed_env: str | None) -> Non
     if config.env:
         make_environment(card.environment).close()  # fails if the package that registers it was not named again
     config = resolve_hardware(config)
-    asked = resolve_hardware(validated(config.model_dump() | given))
-    for name in sorted(given.keys() - {"dataset"}):  # the data may have moved; its checksum decides
-        if getattr(asked, name) != getattr(config, name):
-            raise UwcqlError(
-                f"{run.path} was started with {name} = {getattr(config, name)!r}, and a resumed run keeps its "
-                f"settings. Leave out {name}, or start a new run."
-            )
+    asked = validated(config.model_dump() | given)
+    for name in changed_settings(config, asked):
+        raise UwcqlError(
+            f"{run.path} was started with {name} = {getattr(config, name)!r}, and a resumed run keeps its "
+            f"settings. Leave out {name}, or start a new run."
+        )
     with using_threads(config.threads), run.locked():
         checkpoint = run.checkpoint()
         if Path(asked.dataset).is_absolute() and not Path(asked.dataset).exists():
             raise UwcqlError(f"The run's data is no longer at {asked.dataset}. Name its new place as the dataset.")
         dataset = load_dataset(asked.dataset, config.env)
         if dataset.summary().checksum != card.dataset.checksum:
-            raise UwcqlError(f"{asked.dataset} is not the data that {run.path} was started on. Name that dataset.")
+            raise UwcqlError(
+                f"{asked.dataset} is not the data that {run.path} was started on. Name that, or start a new run."
+            )
         if checkpoint.step >= config.steps:
             logger.info("%s has already finished its %d steps.", run.path, config.steps)
             return
@@ -114,6 +115,15 @@ def _resume(run: RunFolder, given: dict[str, Any], typed_env: str | None) -> Non
         run.rewind_log()
         logger.info("Resuming from step %d", checkpoint.step)
         loop.run(run.resume_command(typed_env))
+
+
+def changed_settings(stored: TrainConfig, asked: TrainConfig) -> list[str]:
+    """The data may have moved, so its checksum decides. What is left to the machine stays as the first one chose."""
+    return [
+        name
+        for name, value in asked
+        if name != "dataset" and value != getattr(stored, name) and (name, value) not in AUTOMATIC.items()
+    ]
 
 
 def _sample(dataset: Dataset, seed: int) -> dict[str, torch.Tensor]:

@@ -24,6 +24,8 @@ def write_curves(outcomes: list[Outcome], path: Path) -> None:
     for index, (dataset, row) in enumerate(cells.items(), 1):
         axes = figure.add_subplot(rows, columns, index)
         axes.set_title(dataset, fontsize="medium", parse_math=False)
+        if not finished(row):
+            axes.text(0.5, 0.5, "failed", horizontalalignment="center")
         for result in finished(row)[:1]:
             axes.axhline(result.dataset_return if result.dataset_score is None else result.dataset_score, **_DATA_STYLE)
             axes.set_ylabel("return" if result.score is None else "score")

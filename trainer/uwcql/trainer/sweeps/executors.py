@@ -14,6 +14,8 @@ from uwcql.protos.errors import UwcqlError, first_line
 from uwcql.trainer.sweeps import worker
 from uwcql.trainer.sweeps.job import Job
 
+logger = logging.getLogger(__name__)
+
 Submit = Callable[[Job], Future[None]]
 
 
@@ -62,6 +64,8 @@ def dask_cluster(scheduler: str) -> Iterator[Submit]:
     except (OSError, ValueError) as error:
         raise UwcqlError(f"No Dask scheduler answers at {scheduler}: {first_line(error)}") from None
     with client:
+        if not client.nthreads():
+            logger.info("The cluster has no workers yet, so the runs will wait for some.")
         executor = client.get_executor(pure=False)
         try:
             yield partial(executor.submit, worker.work)

@@ -31,7 +31,7 @@ class Grid(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     datasets: OneOrMore[Annotated[str, Field(min_length=1)]]
-    seeds: OneOrMore[int] = [defaults.SEED]
+    seeds: list[int] = Field([defaults.SEED], min_length=1)  # only a list: `seeds = 3` could mean one or three
 
 
 class Plan(Grid):
@@ -46,21 +46,25 @@ def read_jobs(path: Path, out: Path, data: Path, env: str | None) -> list[Job]:
     """Every mistake that shows without reading a dataset is raised here, before any run starts."""
     plan = _parse(Plan, read_settings(path), path)
     shared = plain_keys(plan.settings, path)
-    variants = {name.lower(): plain_keys(settings, path) for name, settings in plan.variants.items()}
+    variants = {_plain_name(name): plain_keys(settings, path) for name, settings in plan.variants.items()}
     if len(variants) < len(plan.variants):
         raise UwcqlError(f"{path} gives one variant twice, in different spellings.")
-    names = list(dict.fromkeys([*map(str.lower, plan.algorithms), *variants])) or [parse_config({}).algo]
+    names = list(dict.fromkeys([*map(_plain_name, plan.algorithms), *variants])) or [parse_config({}).algo]
 
     rows: list[tuple[str, str, int, dict[str, Any]]] = []
+    unread = set(shared)
     for name in names:
         own = variants.get(name, {})
         grid = _parse(Grid, {key: own.pop(key, getattr(plan, key)) for key in Grid.model_fields}, path)
         settings = _settings(name, shared, own, name in variants)
+        unread -= settings.keys()
         datasets = dict.fromkeys(source for entry in grid.datasets for source in _sources(entry, data))
         if len(rows) + len(datasets) * len(grid.seeds) > MAX_RUNS:
             raise UwcqlError(f"{path} asks for more than the limit of {MAX_RUNS:,} runs.")
         rows += [(name, source, seed, settings) for source in datasets for seed in dict.fromkeys(grid.seeds)]
 
+    for key in unread:
+        raise UwcqlError(f"{path}: none of its algorithms reads the setting {key}. Leave it out.")
     labels = _labels({source for _, source, _, _ in rows})
     return [
         Job(
@@ -89,19 +93,34 @@ def _parse(model: type[Table], table: dict[str, Any], path: Path) -> Table:
         raise UwcqlError(f"{path}: {explain(error, model.model_fields)}") from None
 
 
+def _plain_name(name: str) -> str:
+    """`TD3+BC` and `Fisher_BRC` name the algorithms that they seem to."""
+    recipes = {recipe.replace("-", ""): recipe for recipe in RECIPES}
+    return recipes.get(re.sub(r"[-+_ ]", "", name.lower()), name.lower())
+
+
 def _settings(name: str, shared: dict[str, Any], own: dict[str, Any], is_variant: bool) -> dict[str, Any]:
     """A variant's own settings, over the shared ones that its recipe reads."""
     if name not in RECIPES and not is_variant:
         raise UwcqlError(f"There is no algorithm {name!r}. Choose from {', '.join(RECIPES)}, or add [variants.NAME].")
     if not re.fullmatch(r"\w[\w.+-]{0,99}", name):
         raise UwcqlError(f"The variant {name!r} names a folder, so use up to 100 letters, digits and . + - _ only.")
-    for key in (shared | own).keys() & {"dataset", "seed"}:
-        raise UwcqlError(f"A sweep chooses each run's {key}. List them as `{key}s`, at the top or in a variant.")
+    for key, value in (shared | own).items():
+        if key in ("dataset", "seed", *Plan.model_fields):
+            listed = key if key in Plan.model_fields else f"{key}s"
+            raise UwcqlError(f"{key} is not a setting of a run. Put `{listed}` above the first [table] of the plan.")
+        if isinstance(value, dict | list):
+            raise UwcqlError(
+                f"In {name}, {key} must be one value. Give each value a variant, and quote a name that has a dot, "
+                'as in [variants."rate-0.001"].'
+            )
     for key in shared.keys() & {"algo", "preset"}:
         raise UwcqlError(f"{key} cannot be set for all runs. List `algorithms`, or set it in a variant.")
     if name in RECIPES:
         own = {"preset" if name == "paper" else "algo": name} | own
     recipe = parse_config(own).recipe
+    if name in RECIPES and recipe != name:
+        raise UwcqlError(f"The variant {name} is set to train {recipe}, which would mislabel it. Give it another name.")
     return {key: value for key, value in shared.items() if recipe in READ_ONLY_BY.get(key, RECIPES)} | own
 
 
@@ -112,6 +131,8 @@ def _sources(entry: str, data: Path) -> list[str]:
         paths = [inner for inner in path.iterdir() if inner.suffix.lower() in DATASET_FILES or data_folder(inner)]
     elif path.exists():
         paths = [path]
+    elif named := [file for suffix in DATASET_FILES if (file := Path(f"{path}{suffix}")).is_file()]:
+        paths = named
     elif DATASET_ID.fullmatch(entry):
         return [entry]
     else:

@@ -3,6 +3,7 @@
 import csv
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import NamedTuple
@@ -59,22 +60,36 @@ def write_markdown(outcomes: list[Outcome], path: Path) -> str:
             label += " (returns)" * unscored
             own = f"{results[0].dataset_return if unscored else results[0].dataset_score:.1f}"
         rows.append([label, own, *(_cell(row.get(name, [])) for name in algorithms)])
-    # One row of means for each set of datasets that some algorithm was given.
-    for group in dict.fromkeys(tuple(dataset for dataset in cells if name in cells[dataset]) for name in algorithms):
-        if len(group) > 1:
-            own = _mean([[result.dataset_score for result in finished(cells[dataset])] for dataset in group])
-            scores = ([_scores(cells[dataset].get(name, [])) for dataset in group] for name in algorithms)
-            rows.append([f"mean of {len(group)}", own, *map(_mean, scores)])
-    times = ([r.seconds for job, r, _ in outcomes if r and job.algorithm == name] for name in algorithms)
+    rows += _mean_rows(cells, algorithms)
+    columns = [[outcome for outcome in outcomes if outcome.job.algorithm == name] for name in algorithms]
+    times = ([result.seconds for _, result, _ in column if result] for column in columns)
+    rows.append(["seeds", "", *(str(len({job.seed for job, _, _ in column})) for column in columns)])
+    rows.append(["updates", "", *(f"{column[0].job.settings['steps']:,}" for column in columns)])
     rows.append(["seconds a run", "", *(f"{fmean(seconds):.0f}" if seconds else "" for seconds in times)])
 
     lines = [f"| {' | '.join(row)} |" for row in rows]
-    lines += ["", f"Final checkpoints, on {outcomes[0].job.episodes} episodes each. ± is the deviation between seeds."]
+    lines += [
+        "",
+        f"Final checkpoints; episodes for each: {outcomes[0].job.episodes}. ± is the deviation between seeds.",
+    ]
     lines += [f"\nFailed: {_escaped(f'{job}. {failure}')}" for job, result, failure in outcomes if not result]
     text = "\n".join(lines) + "\n"
     with staged(path) as staging:
         staging.write_text(text, encoding="utf-8")
     return text
+
+
+def _mean_rows(cells: Cells, algorithms: list[str]) -> Iterator[list[str]]:
+    """One for each set of datasets that some algorithm was given."""
+    groups: dict[tuple[str, ...], str] = {}
+    for name in algorithms:
+        groups.setdefault(tuple(dataset for dataset in cells if name in cells[dataset]), name)
+    for group, owner in groups.items():
+        own = _mean([[result.dataset_score for result in finished(cells[dataset])] for dataset in group])
+        means = [_mean([_scores(cells[dataset].get(name, [])) for dataset in group]) for name in algorithms]
+        which = f"all {len(group)}" if len(group) == len(cells) else f"the {len(group)} given to {_escaped(owner)}"
+        if len(group) > 1 and any(means):
+            yield [f"mean of {which}", own, *means]
 
 
 def _cell(results: list[Result | None]) -> str:

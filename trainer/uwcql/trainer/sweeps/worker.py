@@ -3,28 +3,52 @@
 import statistics
 import sys
 
+from filelock import FileLock
+
 from uwcql.evaluator.environments import import_environment
 from uwcql.evaluator.evaluation import environment_for
 from uwcql.protos.card import normalized_score
 from uwcql.protos.errors import UwcqlError
+from uwcql.trainer.config import parse_config
 from uwcql.trainer.files import staged
 from uwcql.trainer.sweeps.job import RESULT, Job, Point, Result
 
+# A change in these is no reason to refuse a run.
+HOUSEKEEPING = ("log_every", "checkpoint_every", "threads")
+
 
 def work(job: Job) -> None:
-    """Train, or go on from the last checkpoint, and then score."""
+    """A cluster may still be doing this job for a sweep that was stopped, so wait for it."""
+    with FileLock(job.folder.with_name(f".{job.folder.name}.lock")):
+        if job.result() is None:
+            _train_and_score(job)
+
+
+def _train_and_score(job: Job) -> None:
     # The process that only hands out jobs need not wait for torch.
     from uwcql.trainer.data.loading import describe, load_dataset
     from uwcql.trainer.hardware import using_threads
     from uwcql.trainer.learner import Learner
     from uwcql.trainer.run_folder import RunFolder
-    from uwcql.trainer.training import train
+    from uwcql.trainer.training import changed_settings, train
 
     run = RunFolder(job.folder)
-    if not run.exists():  # do not train for minutes only to find that there is nothing to score in
-        env_id = import_environment(job.env) if job.env else job.settings.get("env")
-        environment_for(describe(load_dataset(job.settings["dataset"], env_id), env_id), None)
-    train(out=run.path, resume=True, config=job.settings, env=job.env)
+    env_id = import_environment(job.env) if job.env else job.settings.get("env")
+    if run.exists():
+        stored, asked = run.config(), parse_config(job.settings | {"env": env_id})
+        for name in (name for name in changed_settings(stored, asked) if name not in HOUSEKEEPING):
+            raise UwcqlError(
+                f"Its run was started with {name} = {getattr(stored, name)!r}, and the sweep now asks for "
+                f"{getattr(asked, name)!r}. Change it back, use a new variant or --out, or delete {run.path}."
+            )
+        train(asked.dataset, out=run.path, resume=True, env=job.env)
+    else:
+        # Do not train for minutes only to find that there is nothing to score in.
+        described = describe(load_dataset(job.settings["dataset"], env_id), env_id)
+        if not described.environment.id:
+            raise UwcqlError("Its data names no environment to score in. Name one with --env.")
+        environment_for(described, None)
+        train(out=run.path, config=job.settings, env=job.env)
     config, card, checkpoint = run.config(), run.card(), run.checkpoint()
     environment, references = environment_for(card, job.env)
     learner = Learner(config, card)
