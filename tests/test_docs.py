@@ -32,11 +32,16 @@ def test_the_table_of_the_other_algorithms_has_their_settings():
 
 
 def test_the_sweep_plans_are_valid():
-    for name in ("hopper_medium-v2.hdf5", "hopper_medium_replay-v2.hdf5", "walker2d_expert-v2.hdf5"):
+    for name in (
+        "hopper_medium-v2.hdf5",
+        "hopper_medium_replay-v2.hdf5",
+        "walker2d_expert-v2.hdf5",
+        "halfcheetah_medium-v2.hdf5",
+    ):
         Path(name).touch()
     [example] = re.findall(r"```toml\n(.*?)```", (ROOT / "docs/sweeps.md").read_text(), re.DOTALL)
     Path("example.toml").write_text(example)
-    for plan, runs in ((Path("example.toml"), 10), (ROOT / "benchmarks/scores.toml", 3 * 2 + 2 * 9)):
+    for plan, runs in ((Path("example.toml"), 10), (ROOT / "benchmarks/scores.toml", 4 * 2 + 3 * 8 + 2 + 1)):
         assert len(read_jobs(plan, Path("out"), Path(), None)) == runs
 
 

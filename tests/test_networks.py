@@ -48,9 +48,9 @@ def test_bfloat16_keeps_small_differences_between_large_values(critics, inputs):
 
 
 def test_samples_scored_in_parts_get_their_own_values(critics, inputs, generator):
-    samples = torch.rand(8, 300, 2, generator=generator)  # enough for three parts
+    samples = torch.rand(8, 600, 2, generator=generator)  # enough for three parts
     values = critics.of_samples(inputs[0], samples)
-    for index in (0, 299):
+    for index in (0, 599):
         assert_close(values[..., index], critics(inputs[0], samples[:, index]))
 
 

@@ -6,8 +6,8 @@ from torch.nn import functional
 
 from uwcql.trainer.layers import Dense
 
-# A pass over more hidden values than this is split, so that each part stays in a CPU core's cache.
-CACHED_VALUES = 2**18
+# A pass over more hidden values than this is split, so that each part stays in the CPU's cache.
+CACHED_VALUES = 2**20
 
 
 class Critics(nn.Module):

@@ -37,3 +37,8 @@ def using_threads(threads: int) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
+
+
+def keep_freed_memory() -> None:
+    """Spare each update its page faults: glibc keeps freed blocks up to the largest it has seen, of 32 MiB at most."""
+    torch.empty(31 * 2**20, dtype=torch.uint8)

@@ -22,6 +22,7 @@ from uwcql.trainer.capture import Captured
 from uwcql.trainer.config import TrainConfig
 from uwcql.trainer.data.dataset import Dataset
 from uwcql.trainer.divergence import divergence
+from uwcql.trainer.hardware import keep_freed_memory
 from uwcql.trainer.learner import Learner
 from uwcql.trainer.metrics_log import metrics_log
 from uwcql.trainer.replay import Replay
@@ -68,6 +69,7 @@ class TrainingLoop:
             *(config.algo, data.name, f"{data.transitions:,}", data.mean_return),
             *(self._run.path, config.device, config.precision),
         )
+        keep_freed_memory()
         started = time.monotonic() - self._seconds
         redraw_seconds = 0.2 if sys.stderr.isatty() else 20  # a log file needs few lines
         bar = tqdm(None, "train", config.steps, initial=self._step, unit="step", miniters=1, mininterval=redraw_seconds)

@@ -1,9 +1,11 @@
 """A sweep's learning curves: a panel for each dataset, a colour for each algorithm, and a line for each seed."""
 
 import math
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
+from matplotlib.colors import TABLEAU_COLORS
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
@@ -12,12 +14,13 @@ from uwcql.trainer.sweeps.tables import Outcome, algorithm_names, by_dataset, fi
 
 PANEL_INCHES = (3.2, 2.2)
 MAX_COLUMNS = 5
+COLOURS = [*TABLEAU_COLORS, "black", "lime", "gold", "magenta", "navy", "teal"]
 _DATA_STYLE: dict[str, Any] = {"color": "black", "linestyle": ":", "linewidth": 1}
 
 
 def write_curves(outcomes: list[Outcome], path: Path) -> None:
     cells = by_dataset(outcomes)
-    colours = {name: f"C{index}" for index, name in enumerate(algorithm_names(outcomes))}
+    colours = dict(zip(algorithm_names(outcomes), cycle(COLOURS)))
     columns = min(len(cells), MAX_COLUMNS)
     rows = math.ceil(len(cells) / columns)
     figure = Figure((max(columns, 2) * PANEL_INCHES[0], rows * PANEL_INCHES[1] + 1), layout="constrained")
