@@ -33,7 +33,12 @@ def point_file(tmp_path_factory):
 @pytest.fixture(scope="session")
 def point_run(point_file, tmp_path_factory):
     out = tmp_path_factory.mktemp("point-run")
-    return train(point_file, out=out, env="Point-v0", **QUICK | {"steps": 1500, "discount": 0.9})
+    return train(
+        point_file,
+        out=out,
+        env="Point-v0",
+        **QUICK | {"steps": 1500, "discount": 0.9, "dynamics_steps": 200, "calibration_steps": 20_000},
+    )
 
 
 @pytest.fixture(scope="session")

@@ -19,6 +19,7 @@ from prometheus_client.parser import text_string_to_metric_families
 ROOT = Path(__file__).resolve().parent.parent
 UWCQL = (sys.executable, "-m", "uwcql.cli")
 QUICK = {"steps": 60, "actor_width": 32, "critic_width": 32, "batch_size": 64, "evaluation_episodes": 2, "threads": 1}
+QUICK |= {"dynamics_steps": 20, "calibration_steps": 400}
 
 
 class Point(gym.Env):

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from numpy.testing import assert_allclose
 
+from uwcql.evaluator.rollout import roll_out
 from uwcql.protos.errors import UwcqlError
 from uwcql.serving import LocalPolicy
 from uwcql.trainer import export, exporting, train
@@ -33,8 +34,11 @@ def test_the_file_works_alone_in_a_default_session(session, point_policy):
     assert [(tensor.name, tensor.shape) for tensor in session.get_inputs()] == [("observation", ["batch", 2])]
     outputs = session.run(None, {"observation": np.float32([[850, 7], [1150, 7], [1000, 7]])})
     named = {tensor.name: output for tensor, output in zip(session.get_outputs(), outputs, strict=True)}
-    assert list(named) == ["action", "q_value", "q_variance", "novelty", "uncertainty"]
-    assert [(output.shape, output.dtype) for output in outputs] == [((3, 1), "f4")] + [((3,), "f4")] * 4
+    assert list(named)[:5] == ["action", "q_value", "q_variance", "novelty", "uncertainty"]
+    assert {name: len(output) for name, output in list(named.items())[5:]} == dict.fromkeys(
+        ["surprise", "episode_uncertainty", "level", "evidence"], 0
+    )
+    assert [(output.shape, output.dtype) for output in outputs[:5]] == [((3, 1), "f4")] + [((3,), "f4")] * 4
     assert named["action"][0] > 80 > 20 > named["action"][1]
     assert (named["q_variance"] > 0).all()
     assert list(point_policy.parent.iterdir()) == [point_policy]
@@ -53,12 +57,13 @@ def test_a_row_gets_the_same_answer_alone_and_in_a_batch(policy):
     observations = point_arrays(episodes=2)["observations"]
     together = policy.act(observations)
     for row in (0, 17, 39):
-        for alone, batched in zip(policy.act(observations[row]), together, strict=True):
+        for alone, batched in zip(policy.act(observations[row])[:5], together[:5], strict=True):
             assert_allclose(alone, batched[row], rtol=1e-3, atol=1e-4)
 
 
-def test_uncertainty_spreads_evenly_on_new_data_and_rises_off_it(policy):
-    healthy = policy.act(point_arrays(seed=1)["observations"]).uncertainty
+def test_uncertainty_spreads_evenly_on_new_episodes_and_rises_off_them(policy):
+    episodes = roll_out(policy.card.environment, range(200), lambda observations, _: policy.act(observations).action)
+    healthy = policy.act(np.concatenate([episode.observations[1:] for episode in episodes])).uncertainty
     assert_allclose(np.quantile(healthy, [0.25, 0.5, 0.9]), [0.25, 0.5, 0.9], atol=0.06)
     far = policy.act([[3000, 7], [30_000, 7], [1000, 12]])
     assert far.uncertainty.tolist() == [1, 1, 1]
@@ -67,7 +72,7 @@ def test_uncertainty_spreads_evenly_on_new_data_and_rises_off_it(policy):
 
 def test_a_proposal_changes_the_scores_and_not_the_action(policy):
     own = policy.act([1100, 7])
-    assert_allclose(np.hstack(policy.score([1100, 7], own.action)), np.hstack(own), rtol=1e-3, atol=1e-4)
+    assert_allclose(np.hstack(policy.score([1100, 7], own.action)[:5]), np.hstack(own[:5]), rtol=1e-3, atol=1e-4)
     wrong_way = policy.score([1100, 7], [100])
     assert wrong_way.action == own.action
     assert wrong_way.q_value < own.q_value
@@ -76,10 +81,11 @@ def test_a_proposal_changes_the_scores_and_not_the_action(policy):
 
 @given(arrays(np.float32, (3, 3), elements=st.floats(width=32, allow_nan=False, allow_infinity=False)))
 def test_any_finite_input_gets_a_finite_answer_within_bounds(session, values):
-    for proposal in ({}, {"proposed_action": values[:, 2:]}):
-        action, *scores = session.run(None, {"observation": values[:, :2], **proposal})
+    memory = np.hstack([values[::-1], np.zeros((3, 10), "f4")])
+    for options in ({}, {"proposed_action": values[:, 2:]}, {"memory": memory}):
+        action, *scores = session.run(None, {"observation": values[:, :2], **options})
         assert ((action >= 0) & (action <= 100)).all()
-        assert np.isfinite(scores).all()
+        assert np.isfinite(np.concatenate(scores, axis=None)).all()
 
 
 def test_a_single_transition_exports():

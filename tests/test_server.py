@@ -45,10 +45,11 @@ def refusal(call, *arguments):
 def test_calls_and_streams_answer_as_the_file_does(client, point_policy, observation):
     local = LocalPolicy(point_policy)
     leading = np.shape(observation)[:-1]
-    with client.episode() as episode:
-        for step in (client.act(observation), episode.act(observation), episode.act(observation)):
-            assert [np.shape(field) for field in step] == [(*leading, 1)] + [leading] * 4
-            assert_equal(tuple(step), tuple(local.act(observation)))
+    with client.episode() as episode, local.episode() as local_episode:
+        for remote_way, local_way in ((client, local), (episode, local_episode), (episode, local_episode)):
+            step = remote_way.act(observation)
+            assert [np.shape(field) for field in step[:-1]] == [(*leading, 1)] + [leading] * 7
+            assert_equal(tuple(step), tuple(local_way.act(observation)))
     proposal = np.full((*leading, 1), 20)
     assert_equal(tuple(client.score(observation, proposal)), tuple(local.score(observation, proposal)))
 

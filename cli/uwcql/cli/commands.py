@@ -9,7 +9,7 @@ import sys
 import time
 from contextlib import redirect_stdout, suppress
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -17,6 +17,7 @@ from typer import Argument, Option
 from uwcql.cli import display
 from uwcql.cli.failures import explained
 from uwcql.protos import defaults
+from uwcql.protos.errors import UwcqlError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -25,6 +26,33 @@ EnvOption = Annotated[
 ]
 PortOption = Annotated[int, Option(envvar="UWCQL_PORT", help="The server's gRPC port.")]
 EpisodesOption = Annotated[int, Option(help="How many episodes to run.")]
+FalseAlarmOption = Annotated[
+    float | None,
+    Option(
+        envvar="UWCQL_FALSE_ALARM_RATE",
+        help=f"The chance of an alarm in 1,000 healthy steps. Default: {defaults.FALSE_ALARM_RATE}.",
+    ),
+]
+FallbackOption = Annotated[
+    str | None,
+    Option(
+        envvar="UWCQL_FALLBACK_ACTION",
+        metavar="X,Y,...",
+        help="The action while an alarm is on. Default: the policy's.",
+    ),
+]
+
+
+def _alarm_options(false_alarm_rate: float | None, fallback_action: str | None) -> dict[str, Any]:
+    """Those that were given."""
+    try:
+        fallback = (
+            None if fallback_action is None else [float(value) for value in fallback_action.strip("[] ").split(",")]
+        )
+    except ValueError:
+        raise UwcqlError(f"The fallback action must be numbers with commas between, not {fallback_action!r}.") from None
+    options = {"false_alarm_rate": false_alarm_rate, "fallback_action": fallback}
+    return {name: value for name, value in options.items() if value is not None}
 
 
 def _print_version(asked: bool) -> None:
@@ -54,6 +82,7 @@ def demo(steps: Annotated[int, Option(help="How many updates to train for.")] = 
 
     result = run_demo(steps)
     print(f"\n{display.evaluation_report(result.evaluation)}\n")
+    print(f"The plot of one such episode is {result.plot}\n")
     print(f"Scraped from the server's /metrics:\n{display.uncertainty_metrics(result.scraped_metrics)}\n")
     print(display.next_command("serve", result.policy_file))
 
@@ -81,7 +110,7 @@ def train(
 
     settings = {"env": env, "algo": algo, "preset": preset, "steps": steps, "seed": seed, "device": device}
     run = train(dataset, out=out, config=config, resume=resume, **settings)
-    print(display.next_command("export", run))
+    print(display.next_command("export", run, *display.env_option(env)))
 
 
 @app.command()
@@ -90,12 +119,30 @@ def export(
     run: Annotated[Path | None, Argument(help="A run folder. Default: the newest run.")] = None,
     out: Annotated[Path, Option(help="The policy file to write.")] = Path(defaults.POLICY_FILE),
     unfinished: Annotated[bool, Option("--unfinished", help="Accept a run that has steps left.")] = False,
+    env: EnvOption = None,
 ) -> None:
-    """Write a run's actor and critic to one ONNX file, and check it."""
+    """Write a run's policy and fault detector to one ONNX file, calibrated and checked."""
     from uwcql.trainer.exporting import export
 
-    path = export(run, out, unfinished)
+    path = export(run, out, unfinished, env)
     print(f"Wrote {path}. It matches torch in onnxruntime.")
+    print(display.next_command("serve", path))
+
+
+@app.command()
+@explained("train")
+def calibrate(
+    policy: Annotated[Path, Argument(help="A policy file.")],
+    dataset: Annotated[str, Argument(help="Healthy episodes: a folder from `serve --record`, or any dataset.")],
+    out: Annotated[
+        Path | None, Option(help=f"The file to write. Default: POLICY{defaults.CALIBRATED_SUFFIX}.onnx.")
+    ] = None,
+) -> None:
+    """Write a copy of a policy file whose uncertainty and alarm fit your deployment."""
+    from uwcql.trainer.calibrating import calibrate
+
+    path = calibrate(policy, dataset, out)
+    print(f"Wrote {path}")
     print(display.next_command("serve", path))
 
 
@@ -106,11 +153,19 @@ def serve(
     host: Annotated[str, Option(envvar="UWCQL_HOST", help="The address to listen on.")] = defaults.HOST,
     port: PortOption = defaults.PORT,
     metrics_port: Annotated[int, Option(envvar="UWCQL_METRICS_PORT", help="For Prometheus.")] = defaults.METRICS_PORT,
+    false_alarm_rate: FalseAlarmOption = None,
+    fallback_action: FallbackOption = None,
+    record: Annotated[Path | None, Option(envvar="UWCQL_RECORD", help="Save episodes here, for `calibrate`.")] = None,
 ) -> None:
     """Serve a policy over gRPC, with Prometheus metrics, until Ctrl-C or SIGTERM. Port 0 picks a free port."""
     from uwcql.serving import PolicyServer
 
-    with PolicyServer(policy, host, port, metrics_port) as server, suppress(KeyboardInterrupt):
+    with (
+        PolicyServer(
+            policy, host, port, metrics_port, record=record, **_alarm_options(false_alarm_rate, fallback_action)
+        ) as server,
+        suppress(KeyboardInterrupt),
+    ):
         print(f"Serving {policy} on {server.address}, with metrics at {server.metrics_url}")
         print(display.next_command("evaluate", server.address), flush=True)
         while True:
@@ -124,14 +179,25 @@ def evaluate(
     episodes: EpisodesOption = defaults.EVALUATION_EPISODES,
     env: EnvOption = None,
     seed: Annotated[int, Option(help="The first episode's seed; the others count up from it.")] = defaults.SEED,
+    fault: Annotated[
+        str | None,
+        Option(
+            metavar="KIND[:step=N,severity=X,index=N]", help="Run the episodes again with a fault, such as weak-motor."
+        ),
+    ] = None,
+    false_alarm_rate: FalseAlarmOption = None,
+    fallback_action: FallbackOption = None,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Score a served policy, or a policy file, on seeded episodes."""
     from uwcql.evaluator import evaluate, open_policy
 
     # An environment may print, and with --json standard output holds the result alone.
-    with redirect_stdout(sys.stderr), open_policy(target) as policy:
-        result = evaluate(policy, episodes, env, seed)
+    with (
+        redirect_stdout(sys.stderr),
+        open_policy(target, **_alarm_options(false_alarm_rate, fallback_action)) as policy,
+    ):
+        result = evaluate(policy, episodes, env, seed, fault)
     if as_json:
         print(json.dumps(dataclasses.asdict(result)))
     else:
@@ -154,7 +220,7 @@ def collect(
 
     folder = collect(policy, out, env, episodes, noise, seed)
     print(f"Wrote {folder}")
-    print(display.next_command("train", folder, *(("--env", env) if env and ":" in env else ())))
+    print(display.next_command("train", folder, *display.env_option(env)))
 
 
 @app.command()

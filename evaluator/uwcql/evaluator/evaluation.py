@@ -2,22 +2,23 @@
 
 import logging
 import re
-import time
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from uwcql.client import Policy, PolicyClient
 from uwcql.evaluator.environments import check_fit, choose_environment, import_environment, make_environment, task_name
-from uwcql.evaluator.rollout import roll_out
+from uwcql.evaluator.fault_report import FaultReport, fault_report
+from uwcql.evaluator.fault_spec import parse_fault
 from uwcql.evaluator.statistics import confidence_interval
+from uwcql.evaluator.watching import watch
 from uwcql.protos import defaults
 from uwcql.protos.card import normalized_score
 from uwcql.protos.errors import UwcqlError
 from uwcql.protos.policy_pb2 import Environment, ModelCard, ReferenceReturns
-from uwcql.protos.tensors import Floats
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +29,10 @@ HIGH_UNCERTAINTY = 0.99
 
 @dataclass(frozen=True)
 class Evaluation:
-    """Intervals are 95% ones. Latency is that of one request, which holds a row for each running episode."""
+    """Intervals are 95% ones. Latency is that of one request, which holds a row for each running episode.
+
+    All but `fault` is of the episodes without it.
+    """
 
     env_id: str
     seeds: list[int]
@@ -43,38 +47,38 @@ class Evaluation:
     high_uncertainty_share: float
     latency_p50_ms: float
     latency_p99_ms: float
+    alarm_steps: list[int | None]
+    alarm_share: float
+    fault: FaultReport | None
 
 
 def evaluate(
-    policy: Policy, episodes: int = defaults.EVALUATION_EPISODES, env: str | None = None, seed: int = defaults.SEED
+    policy: Policy,
+    episodes: int = defaults.EVALUATION_EPISODES,
+    env: str | None = None,
+    seed: int = defaults.SEED,
+    fault: str | None = None,
 ) -> Evaluation:
-    """Run episodes with the seeds `seed`, `seed + 1`, ... as lanes of one stream."""
+    """Run episodes with the seeds `seed`, `seed + 1`, ... With a `fault`, run the same ones again with it."""
     check_episodes(episodes, seed)
     card = policy.card
     environment, references = environment_for(card, env)
+    spec = None if fault is None else parse_fault(fault)
+    if spec:
+        spec.check(environment, card)
     seeds = list(range(seed, seed + episodes))
-    uncertainties: list[Floats] = []
     latencies: list[float] = []
+    healthy = list(watch(policy, environment, seeds, latencies=latencies))
+    faulty = list(watch(policy, environment, seeds, spec.wrapper(card))) if spec else []
 
-    with policy.episode() as stream:
-
-        def choose(observations: Floats, lanes: list[int]) -> Floats:
-            started = time.perf_counter()
-            step = stream.act(observations, lanes)
-            latencies.append(time.perf_counter() - started)
-            uncertainties.append(step.uncertainty)
-            return step.action
-
-        outcomes = [(episode.total_reward, len(episode.rewards)) for episode in roll_out(environment, seeds, choose)]
-
-    returns = [total for total, _ in outcomes]
+    returns = [episode.total_reward for episode in healthy]
     mean_return = float(np.mean(returns))
-    uncertainty = np.concatenate(uncertainties)
+    uncertainty = np.concatenate([episode.uncertainty for episode in healthy])
     return Evaluation(
         env_id=environment.id,
         seeds=seeds,
         returns=returns,
-        lengths=[length for _, length in outcomes],
+        lengths=[episode.length for episode in healthy],
         mean_return=mean_return,
         return_interval=confidence_interval(returns),
         normalized_score=normalized_score(mean_return, references),
@@ -86,6 +90,9 @@ def evaluate(
         high_uncertainty_share=float((uncertainty > HIGH_UNCERTAINTY).mean()),
         latency_p50_ms=1000 * float(np.percentile(latencies, 50)),
         latency_p99_ms=1000 * float(np.percentile(latencies, 99)),
+        alarm_steps=[episode.alarm_step for episode in healthy],
+        alarm_share=float(np.mean([episode.alarm_step is not None for episode in healthy])),
+        fault=fault_report(spec, healthy, faulty, references) if spec else None,
     )
 
 
@@ -109,12 +116,23 @@ def environment_for(card: ModelCard, env: str | None) -> tuple[Environment, Refe
     return environment, references
 
 
-def open_policy(target: str | Path) -> AbstractContextManager[Policy]:
-    """A client if `target` is HOST:PORT, and otherwise a policy file."""
+def can_run(card: ModelCard) -> bool:
+    """Whether the card names an environment that can be made here, and fits."""
+    try:
+        environment_for(card, None)
+    except UwcqlError:
+        return False
+    return True
+
+
+def open_policy(target: str | Path, **alarm: Any) -> AbstractContextManager[Policy]:
+    """A client if `target` is HOST:PORT, and otherwise a policy file, with `LocalPolicy`'s options for the alarm."""
     if re.fullmatch(r".+:\d+", str(target)) and not Path(target).exists():
+        if alarm:
+            raise UwcqlError("A server sets its own alarm. Give the alarm's options to `uwcql serve`.")
         return PolicyClient(str(target))
     if Path(target).suffix != ".onnx" and not Path(target).is_file():
         raise UwcqlError(f"{target} is neither a policy file nor a server's HOST:PORT.")
     from uwcql.serving import LocalPolicy  # a remote evaluation need not load onnxruntime
 
-    return nullcontext(LocalPolicy(target))
+    return nullcontext(LocalPolicy(target, **alarm))

@@ -18,6 +18,11 @@ MAX_LANES = 32
 
 # Takes a row of observations for each running episode, and those episodes' numbers; returns their actions.
 ChooseActions = Callable[[Floats, list[int]], Floats]
+Wrap = Callable[[Env], Env]
+
+
+def unwrapped(env: Env) -> Env:
+    return env
 
 
 @dataclass
@@ -36,9 +41,11 @@ class Trajectory:
         return math.fsum(self.rewards)
 
 
-def roll_out(environment: Environment, seeds: Sequence[int], choose: ChooseActions) -> Iterator[Trajectory]:
+def roll_out(
+    environment: Environment, seeds: Sequence[int], choose: ChooseActions, wrap: Wrap = unwrapped
+) -> Iterator[Trajectory]:
     """Yield one episode for each seed, in order. Up to `MAX_LANES` step together, with one `choose` for all."""
-    envs = [make_environment(environment) for _ in seeds[:MAX_LANES]]
+    envs = [wrap(make_environment(environment)) for _ in seeds[:MAX_LANES]]
     try:
         for first in range(0, len(seeds), MAX_LANES):
             yield from _step_together(envs, seeds[first : first + MAX_LANES], first, choose)

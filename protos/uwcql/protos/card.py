@@ -42,6 +42,18 @@ def normalized_score(episode_return: float, references: ReferenceReturns) -> flo
     return 100 * (episode_return - references.random) / (references.expert - references.random)
 
 
+def default_names(size: int, fields: Sequence[ObservationField]) -> list[str]:
+    """What to call the dimensions of an observation whose columns have no names."""
+    if not fields:
+        return [f"obs_{index}" for index in range(size)]
+    return [f"{'/'.join(field.path)}[{index}]" for field in fields for index in range(field.size)]
+
+
+def evidence_size(card: ModelCard) -> int:
+    """Three channels for the error of each observation and action dimension, and one for novelty."""
+    return 3 * (card.observation_size + card.action_size) + 1
+
+
 def flatten_observation(observation: Any, fields: Sequence[ObservationField], batch: bool = False) -> Floats:
     """Make one row of an observation, joining the entries of a Dict or Tuple in the order that a model card lists.
 

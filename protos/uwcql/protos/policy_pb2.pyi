@@ -15,18 +15,32 @@ class Tensor(_message.Message):
     def __init__(self, shape: _Optional[_Iterable[int]] = ..., values: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Decisions(_message.Message):
-    __slots__ = ("action", "q_value", "q_variance", "novelty", "uncertainty")
+    __slots__ = ("action", "q_value", "q_variance", "novelty", "uncertainty", "alarm_level", "alarms")
     ACTION_FIELD_NUMBER: _ClassVar[int]
     Q_VALUE_FIELD_NUMBER: _ClassVar[int]
     Q_VARIANCE_FIELD_NUMBER: _ClassVar[int]
     NOVELTY_FIELD_NUMBER: _ClassVar[int]
     UNCERTAINTY_FIELD_NUMBER: _ClassVar[int]
+    ALARM_LEVEL_FIELD_NUMBER: _ClassVar[int]
+    ALARMS_FIELD_NUMBER: _ClassVar[int]
     action: Tensor
     q_value: _containers.RepeatedScalarFieldContainer[float]
     q_variance: _containers.RepeatedScalarFieldContainer[float]
     novelty: _containers.RepeatedScalarFieldContainer[float]
     uncertainty: _containers.RepeatedScalarFieldContainer[float]
-    def __init__(self, action: _Optional[_Union[Tensor, _Mapping]] = ..., q_value: _Optional[_Iterable[float]] = ..., q_variance: _Optional[_Iterable[float]] = ..., novelty: _Optional[_Iterable[float]] = ..., uncertainty: _Optional[_Iterable[float]] = ...) -> None: ...
+    alarm_level: _containers.RepeatedScalarFieldContainer[float]
+    alarms: _containers.RepeatedCompositeFieldContainer[Alarm]
+    def __init__(self, action: _Optional[_Union[Tensor, _Mapping]] = ..., q_value: _Optional[_Iterable[float]] = ..., q_variance: _Optional[_Iterable[float]] = ..., novelty: _Optional[_Iterable[float]] = ..., uncertainty: _Optional[_Iterable[float]] = ..., alarm_level: _Optional[_Iterable[float]] = ..., alarms: _Optional[_Iterable[_Union[Alarm, _Mapping]]] = ...) -> None: ...
+
+class Alarm(_message.Message):
+    __slots__ = ("row", "suspects", "fallback")
+    ROW_FIELD_NUMBER: _ClassVar[int]
+    SUSPECTS_FIELD_NUMBER: _ClassVar[int]
+    FALLBACK_FIELD_NUMBER: _ClassVar[int]
+    row: int
+    suspects: _containers.RepeatedScalarFieldContainer[str]
+    fallback: bool
+    def __init__(self, row: _Optional[int] = ..., suspects: _Optional[_Iterable[str]] = ..., fallback: _Optional[bool] = ...) -> None: ...
 
 class ActRequest(_message.Message):
     __slots__ = ("observation",)
@@ -41,12 +55,18 @@ class ActResponse(_message.Message):
     def __init__(self, decisions: _Optional[_Union[Decisions, _Mapping]] = ...) -> None: ...
 
 class EpisodeRequest(_message.Message):
-    __slots__ = ("observation", "lanes")
+    __slots__ = ("observation", "lanes", "applied_action", "ended_lanes", "cleared_lanes")
     OBSERVATION_FIELD_NUMBER: _ClassVar[int]
     LANES_FIELD_NUMBER: _ClassVar[int]
+    APPLIED_ACTION_FIELD_NUMBER: _ClassVar[int]
+    ENDED_LANES_FIELD_NUMBER: _ClassVar[int]
+    CLEARED_LANES_FIELD_NUMBER: _ClassVar[int]
     observation: Tensor
     lanes: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, observation: _Optional[_Union[Tensor, _Mapping]] = ..., lanes: _Optional[_Iterable[int]] = ...) -> None: ...
+    applied_action: Tensor
+    ended_lanes: _containers.RepeatedScalarFieldContainer[int]
+    cleared_lanes: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, observation: _Optional[_Union[Tensor, _Mapping]] = ..., lanes: _Optional[_Iterable[int]] = ..., applied_action: _Optional[_Union[Tensor, _Mapping]] = ..., ended_lanes: _Optional[_Iterable[int]] = ..., cleared_lanes: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class EpisodeResponse(_message.Message):
     __slots__ = ("decisions", "lanes")
@@ -83,7 +103,7 @@ class GetModelInfoResponse(_message.Message):
     def __init__(self, name: _Optional[str] = ..., card: _Optional[_Union[ModelCard, _Mapping]] = ...) -> None: ...
 
 class ModelCard(_message.Message):
-    __slots__ = ("format_version", "uwcql_version", "observation_size", "action_size", "action_low", "action_high", "observation_fields", "environment", "reference_returns", "dataset", "training", "uncertainty", "absent_outputs")
+    __slots__ = ("format_version", "uwcql_version", "observation_size", "action_size", "action_low", "action_high", "observation_fields", "environment", "reference_returns", "dataset", "training", "uncertainty", "absent_outputs", "observation_names", "observation_deviations", "calibration")
     FORMAT_VERSION_FIELD_NUMBER: _ClassVar[int]
     UWCQL_VERSION_FIELD_NUMBER: _ClassVar[int]
     OBSERVATION_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -97,6 +117,9 @@ class ModelCard(_message.Message):
     TRAINING_FIELD_NUMBER: _ClassVar[int]
     UNCERTAINTY_FIELD_NUMBER: _ClassVar[int]
     ABSENT_OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    OBSERVATION_NAMES_FIELD_NUMBER: _ClassVar[int]
+    OBSERVATION_DEVIATIONS_FIELD_NUMBER: _ClassVar[int]
+    CALIBRATION_FIELD_NUMBER: _ClassVar[int]
     format_version: int
     uwcql_version: str
     observation_size: int
@@ -110,7 +133,10 @@ class ModelCard(_message.Message):
     training: TrainingSummary
     uncertainty: UncertaintySummary
     absent_outputs: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, format_version: _Optional[int] = ..., uwcql_version: _Optional[str] = ..., observation_size: _Optional[int] = ..., action_size: _Optional[int] = ..., action_low: _Optional[_Iterable[float]] = ..., action_high: _Optional[_Iterable[float]] = ..., observation_fields: _Optional[_Iterable[_Union[ObservationField, _Mapping]]] = ..., environment: _Optional[_Union[Environment, _Mapping]] = ..., reference_returns: _Optional[_Union[ReferenceReturns, _Mapping]] = ..., dataset: _Optional[_Union[DatasetSummary, _Mapping]] = ..., training: _Optional[_Union[TrainingSummary, _Mapping]] = ..., uncertainty: _Optional[_Union[UncertaintySummary, _Mapping]] = ..., absent_outputs: _Optional[_Iterable[str]] = ...) -> None: ...
+    observation_names: _containers.RepeatedScalarFieldContainer[str]
+    observation_deviations: _containers.RepeatedScalarFieldContainer[float]
+    calibration: Calibration
+    def __init__(self, format_version: _Optional[int] = ..., uwcql_version: _Optional[str] = ..., observation_size: _Optional[int] = ..., action_size: _Optional[int] = ..., action_low: _Optional[_Iterable[float]] = ..., action_high: _Optional[_Iterable[float]] = ..., observation_fields: _Optional[_Iterable[_Union[ObservationField, _Mapping]]] = ..., environment: _Optional[_Union[Environment, _Mapping]] = ..., reference_returns: _Optional[_Union[ReferenceReturns, _Mapping]] = ..., dataset: _Optional[_Union[DatasetSummary, _Mapping]] = ..., training: _Optional[_Union[TrainingSummary, _Mapping]] = ..., uncertainty: _Optional[_Union[UncertaintySummary, _Mapping]] = ..., absent_outputs: _Optional[_Iterable[str]] = ..., observation_names: _Optional[_Iterable[str]] = ..., observation_deviations: _Optional[_Iterable[float]] = ..., calibration: _Optional[_Union[Calibration, _Mapping]] = ...) -> None: ...
 
 class ObservationField(_message.Message):
     __slots__ = ("path", "size")
@@ -155,16 +181,18 @@ class DatasetSummary(_message.Message):
     def __init__(self, name: _Optional[str] = ..., transitions: _Optional[int] = ..., episodes: _Optional[int] = ..., terminals: _Optional[int] = ..., mean_return: _Optional[float] = ..., checksum: _Optional[int] = ...) -> None: ...
 
 class TrainingSummary(_message.Message):
-    __slots__ = ("algorithm", "steps", "seed", "preset")
+    __slots__ = ("algorithm", "steps", "seed", "preset", "held_out_steps")
     ALGORITHM_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
     PRESET_FIELD_NUMBER: _ClassVar[int]
+    HELD_OUT_STEPS_FIELD_NUMBER: _ClassVar[int]
     algorithm: str
     steps: int
     seed: int
     preset: str
-    def __init__(self, algorithm: _Optional[str] = ..., steps: _Optional[int] = ..., seed: _Optional[int] = ..., preset: _Optional[str] = ...) -> None: ...
+    held_out_steps: int
+    def __init__(self, algorithm: _Optional[str] = ..., steps: _Optional[int] = ..., seed: _Optional[int] = ..., preset: _Optional[str] = ..., held_out_steps: _Optional[int] = ...) -> None: ...
 
 class UncertaintySummary(_message.Message):
     __slots__ = ("novelty", "calibrated_on", "calibration_rows", "dropout_samples", "ensemble_size")
@@ -179,3 +207,15 @@ class UncertaintySummary(_message.Message):
     dropout_samples: int
     ensemble_size: int
     def __init__(self, novelty: _Optional[str] = ..., calibrated_on: _Optional[str] = ..., calibration_rows: _Optional[int] = ..., dropout_samples: _Optional[int] = ..., ensemble_size: _Optional[int] = ...) -> None: ...
+
+class Calibration(_message.Message):
+    __slots__ = ("observation_means", "tail_start", "tail_rate", "tail_scale")
+    OBSERVATION_MEANS_FIELD_NUMBER: _ClassVar[int]
+    TAIL_START_FIELD_NUMBER: _ClassVar[int]
+    TAIL_RATE_FIELD_NUMBER: _ClassVar[int]
+    TAIL_SCALE_FIELD_NUMBER: _ClassVar[int]
+    observation_means: _containers.RepeatedScalarFieldContainer[float]
+    tail_start: float
+    tail_rate: float
+    tail_scale: float
+    def __init__(self, observation_means: _Optional[_Iterable[float]] = ..., tail_start: _Optional[float] = ..., tail_rate: _Optional[float] = ..., tail_scale: _Optional[float] = ...) -> None: ...

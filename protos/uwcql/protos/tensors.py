@@ -9,6 +9,7 @@ from uwcql.protos.errors import PolicyError, first_line
 from uwcql.protos.policy_pb2 import Tensor
 
 Floats = NDArray[np.float32]
+Flags = NDArray[np.bool_]
 
 
 def as_floats(values: ArrayLike, name: str) -> Floats:

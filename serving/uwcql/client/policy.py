@@ -4,20 +4,19 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from uwcql.protos.card import flatten_observation
-from uwcql.protos.policy_pb2 import Decisions, ModelCard
-from uwcql.protos.tensors import Floats, as_floats, read_tensor, write_tensor
+from uwcql.protos.policy_pb2 import ModelCard
+from uwcql.protos.tensors import Flags, Floats, as_floats
 
 Observation = ArrayLike | Mapping[str, Any]
 
 
 class Step(NamedTuple):
-    """One row in gives an action of shape (size,) and scalar scores. A batch adds a first axis to each.
+    """One row in gives an action of shape (size,) and one of each other value. A batch adds a first axis to each.
 
-    The two Q outputs are None if the policy has no trained critic.
+    The two Q outputs are None if the policy has no trained critic. Outside an episode the alarm is always off.
     """
 
     action: Floats
@@ -25,19 +24,33 @@ class Step(NamedTuple):
     q_variance: Floats | None
     novelty: Floats
     uncertainty: Floats
+    alarm_level: Floats
+    alarm: Flags
+    fallback: Flags
+    suspects: Sequence[Any]
+
+    def row(self, index: int | slice) -> "Step":
+        """A batch's row, or some of its rows."""
+        return Step._make([None if values is None else values[index] for values in self])
 
 
-SCORES = Step._fields[1:]
+# The tensors of a policy file that a step holds.
+OUTPUTS = Step._fields[:5]
 Q_OUTPUTS = ("q_value", "q_variance")
 
 
-def step_from(outputs: Mapping[str, Any]) -> Step:
-    return Step._make(map(outputs.get, Step._fields))
-
-
 class Episode(Protocol):
-    def act(self, observation: Observation, lanes: Sequence[int] = ()) -> Step:
-        """Decide one step. To run several episodes together, send a row for each and its id in `lanes`."""
+    def act(self, observation: Observation, lanes: Sequence[int] = (), applied_action: ArrayLike | None = None) -> Step:
+        """Decide one step. To run several episodes together, send a row for each and its id in `lanes`.
+
+        `applied_action` is what led to this observation, if that was not the action served.
+        """
+
+    def reset(self, lanes: Sequence[int] = (0,)) -> None:
+        """End these lanes' episodes. A later row with one of their ids starts a new one."""
+
+    def clear_alarm(self, lanes: Sequence[int] = (0,)) -> None:
+        """Turn these lanes' alarms off, and drop their evidence."""
 
 
 class Policy(Protocol):
@@ -58,19 +71,3 @@ def observation_array(observation: Observation, policy: Policy) -> Floats:
     if isinstance(observation, Mapping):
         return flatten_observation(observation, policy.card.observation_fields)
     return as_floats(observation, "observation")
-
-
-def write_step(decisions: Decisions, step: Step) -> None:
-    write_tensor(decisions.action, step.action)
-    for name, scores in zip(SCORES, step[1:], strict=True):
-        if scores is not None:
-            getattr(decisions, name).extend(scores.tolist() if scores.ndim else (float(scores),))
-
-
-def read_step(decisions: Decisions) -> Step:
-    action = read_tensor(decisions.action, "action")
-    outputs: dict[str, Any] = {"action": action}
-    for name in SCORES:
-        if column := getattr(decisions, name):
-            outputs[name] = np.array(column, dtype=np.float32) if action.ndim == 2 else np.float32(column[0])
-    return step_from(outputs)

@@ -13,7 +13,8 @@ import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from numpy.typing import ArrayLike
 
-from uwcql.client.policy import Observation, Step, observation_array, read_step
+from uwcql.client.policy import Observation, Step, observation_array
+from uwcql.client.wire import read_step
 from uwcql.protos import defaults, policy_pb2, policy_pb2_grpc
 from uwcql.protos.errors import PolicyError
 from uwcql.protos.tensors import as_floats, write_tensor
@@ -119,20 +120,24 @@ class RemoteEpisode(_Closing):
         self._client = client
         self._requests: queue.SimpleQueue[policy_pb2.EpisodeRequest | None] = queue.SimpleQueue()
         self._call: Any = client._stub.Episode(iter(self._requests.get, None))
+        self._ended: list[int] = []
+        self._cleared: list[int] = []
         self._deadline: float | None = None
         self._failure: PolicyError | None = None
         self._closed = threading.Event()
         threading.Thread(target=self._cancel_when_late, daemon=True).start()
 
-    def act(self, observation: Observation, lanes: Sequence[int] = ()) -> Step:
+    def act(self, observation: Observation, lanes: Sequence[int] = (), applied_action: ArrayLike | None = None) -> Step:
         if self._closed.is_set():
             reason = f" It failed earlier: {self._failure}" if self._failure else ""
             raise PolicyError(f"This episode has ended; open a new one.{reason}", "FAILED_PRECONDITION")
-        try:
-            request = policy_pb2.EpisodeRequest(lanes=lanes)
-        except (TypeError, ValueError):
-            raise PolicyError("Lanes must be a list of whole numbers from 0 to 2**32 - 1.") from None
+        request = policy_pb2.EpisodeRequest(
+            lanes=_lane_ids(lanes), ended_lanes=self._ended, cleared_lanes=self._cleared
+        )
         write_tensor(request.observation, observation_array(observation, self._client))
+        if applied_action is not None:
+            write_tensor(request.applied_action, as_floats(applied_action, "applied action"))
+        self._ended, self._cleared = [], []
 
         self._deadline = time.monotonic() + self._client.timeout
         try:
@@ -148,6 +153,12 @@ class RemoteEpisode(_Closing):
         self._deadline = None
         return read_step(response.decisions)
 
+    def reset(self, lanes: Sequence[int] = (0,)) -> None:
+        self._ended += _lane_ids(lanes)
+
+    def clear_alarm(self, lanes: Sequence[int] = (0,)) -> None:
+        self._cleared += _lane_ids(lanes)
+
     def close(self) -> None:
         self._closed.set()
         self._requests.put(None)
@@ -162,3 +173,10 @@ class RemoteEpisode(_Closing):
             if pause <= 0:
                 self._failure = self._client._explain(grpc.StatusCode.DEADLINE_EXCEEDED)
                 self.close()
+
+
+def _lane_ids(lanes: Sequence[int]) -> list[int]:
+    try:
+        return policy_pb2.EpisodeRequest(lanes=lanes).lanes[:]
+    except (TypeError, ValueError):
+        raise PolicyError("Lanes must be a list of whole numbers from 0 to 2**32 - 1.") from None

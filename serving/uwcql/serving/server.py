@@ -4,7 +4,7 @@ import asyncio
 import socket
 import sys
 import threading
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
@@ -17,8 +17,10 @@ from prometheus_client import CollectorRegistry, ProcessCollector, start_http_se
 
 from uwcql.protos import defaults
 from uwcql.protos.errors import UwcqlError
-from uwcql.serving.local import LocalPolicy
+from uwcql.serving.alarm import AlarmSettings
 from uwcql.serving.metrics import ModelMetrics
+from uwcql.serving.model import Model
+from uwcql.serving.recording import Recorder
 from uwcql.serving.service import SERVICE_NAME, PolicyService
 
 if sys.platform == "win32":
@@ -44,13 +46,19 @@ class PolicyServer:
         host: str = defaults.HOST,
         port: int = defaults.PORT,
         metrics_port: int = defaults.METRICS_PORT,
+        false_alarm_rate: float = defaults.FALSE_ALARM_RATE,
+        fallback_action: Sequence[float] | float | None = None,
+        record: str | Path | None = None,
     ) -> None:
         if not (0 <= port < 2**16 and 0 <= metrics_port < 2**16):
             raise UwcqlError(f"Ports go from 0 to 65535, and these are {port} and {metrics_port}.")
-        self.policy = LocalPolicy(policy_file)
-        metrics = ModelMetrics(self.policy.name, self.policy.card)
+        name, model = Path(policy_file).stem, Model(Path(policy_file), AlarmSettings(false_alarm_rate, fallback_action))
+        metrics = ModelMetrics(name, model.card)
         host = _resolve(host)
         with ExitStack() as stack:
+            recorder = Recorder(Path(record), model.observation_size, model.action_size) if record else None
+            if recorder:
+                stack.callback(recorder.close)
             self._loop = new_event_loop()
             stack.callback(self._loop.close)
             thread = threading.Thread(target=self._loop.run_forever, name="uwcql-server", daemon=True)
@@ -59,7 +67,7 @@ class PolicyServer:
             stack.callback(self._loop.call_soon_threadsafe, self._loop.stop)
             workers = stack.enter_context(ThreadPoolExecutor(max_workers=2))
 
-            service = PolicyService(self.policy, metrics, workers)
+            service = PolicyService(name, model, metrics, workers, recorder)
             self.address = _join(host, self._on_loop(self._start_grpc(service, _join(host, port))))
             stack.callback(lambda: self._on_loop(self._stop_grpc()))
             self.metrics_url = f"http://{_join(host, _start_metrics(metrics, host, metrics_port, stack))}/metrics"

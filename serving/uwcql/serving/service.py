@@ -5,17 +5,22 @@ import logging
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import grpc
 from google.protobuf.message import DecodeError
 
-from uwcql.client.policy import write_step
+from uwcql.client.policy import Step
+from uwcql.client.wire import write_step
 from uwcql.protos import defaults, policy_pb2
 from uwcql.protos.errors import PolicyError
-from uwcql.protos.tensors import read_tensor
-from uwcql.serving.local import LocalPolicy
+from uwcql.protos.tensors import Floats, read_tensor
+from uwcql.serving.checks import actions_for, as_rows
+from uwcql.serving.lanes import Lanes
 from uwcql.serving.metrics import ModelMetrics
+from uwcql.serving.model import Model
+from uwcql.serving.recording import Recorder
 
 logger = logging.getLogger(__name__)
 
@@ -26,14 +31,17 @@ INLINE_ROWS = 32
 
 Context = grpc.aio.ServicerContext[bytes, bytes]
 Response = policy_pb2.ActResponse | policy_pb2.EpisodeResponse | policy_pb2.ScoreResponse
+Answer = tuple[Response, Floats, Step, int]
 
 
 class PolicyService:
     """Handlers take bytes, so that a message which does not parse is refused like any other bad input."""
 
-    def __init__(self, policy: LocalPolicy, metrics: ModelMetrics, workers: ThreadPoolExecutor) -> None:
-        self._policy, self._metrics, self._workers = policy, metrics, workers
-        self._inline_bytes = INLINE_ROWS * (4 * policy.card.observation_size + 8)
+    def __init__(
+        self, name: str, model: Model, metrics: ModelMetrics, workers: ThreadPoolExecutor, recorder: Recorder | None
+    ) -> None:
+        self._name, self._model, self._metrics, self._workers, self._recorder = name, model, metrics, workers, recorder
+        self._inline_bytes = INLINE_ROWS * (4 * model.observation_size + 8)
         self._open_episodes = 0
 
     def handler(self) -> grpc.GenericRpcHandler:
@@ -55,43 +63,57 @@ class PolicyService:
         if self._open_episodes >= defaults.MAX_OPEN_EPISODES:
             raise PolicyError(f"The server has its limit of {self._open_episodes} open episodes.", "RESOURCE_EXHAUSTED")
         self._open_episodes += 1
+        lanes = Lanes(self._recorder)
         try:
             while isinstance(message := await context.read(), bytes):
-                await context.write(await self._answer(self._decide_step, message))
+                await context.write(await self._answer(partial(self._decide_step, lanes), message))
         finally:
             self._open_episodes -= 1
+            lanes.close()
 
     async def _model_info(self, _message: bytes, _: Context) -> bytes:
-        return policy_pb2.GetModelInfoResponse(name=self._policy.name, card=self._policy.card).SerializeToString()
+        return policy_pb2.GetModelInfoResponse(name=self._name, card=self._model.card).SerializeToString()
 
-    def _decide_call(self, message: bytes) -> Response:
+    def _rows(self, observation: policy_pb2.Tensor) -> Floats:
+        return as_rows(read_tensor(observation, "observation"), "observation", self._model.observation_size)
+
+    def _decide_call(self, message: bytes) -> Answer:
         request, response = policy_pb2.ActRequest.FromString(message), policy_pb2.ActResponse()
-        write_step(response.decisions, self._policy.act(read_tensor(request.observation, "observation")))
-        return response
+        step = self._model.decide(rows := self._rows(request.observation))
+        write_step(response.decisions, step, len(request.observation.shape) < 2)
+        return response, rows, step, 0
 
-    def _decide_step(self, message: bytes) -> Response:
+    def _decide_step(self, lanes: Lanes, message: bytes) -> Answer:
         request = policy_pb2.EpisodeRequest.FromString(message)
-        step = self._policy.act(read_tensor(request.observation, "observation"), request.lanes)
-        response = policy_pb2.EpisodeResponse(lanes=request.lanes)
-        write_step(response.decisions, step)
-        return response
+        rows = self._rows(request.observation)
+        applied = read_tensor(request.applied_action, "applied action") if request.HasField("applied_action") else None
+        lanes.end(request.ended_lanes)
+        lanes.clear(request.cleared_lanes)
+        stepped = lanes.of_rows(request.lanes, rows, applied, self._model.action_size)
+        alarms_before = sum(bool(lane.suspects) for lane in stepped)
+        step, response = self._model.step(rows, stepped), policy_pb2.EpisodeResponse(lanes=request.lanes)
+        write_step(response.decisions, step, len(request.observation.shape) < 2)
+        return response, rows, step, len(response.decisions.alarms) - alarms_before
 
-    def _decide_proposal(self, message: bytes) -> Response:
+    def _decide_proposal(self, message: bytes) -> Answer:
         request, response = policy_pb2.ScoreRequest.FromString(message), policy_pb2.ScoreResponse()
-        observation = read_tensor(request.observation, "observation")
-        proposal = read_tensor(request.proposed_action, "proposed action")
-        write_step(response.decisions, self._policy.score(observation, proposal))
-        return response
+        rows, name = self._rows(request.observation), "proposed action"
+        step = self._model.decide(
+            rows, actions_for(rows, read_tensor(request.proposed_action, name), name, self._model.action_size)
+        )
+        write_step(response.decisions, step, len(request.observation.shape) < 2)
+        return response, rows, step, 0
 
-    async def _answer(self, decide: Callable[[bytes], Response], message: bytes) -> bytes:
+    async def _answer(self, decide: Callable[[bytes], Answer], message: bytes) -> bytes:
         started = time.perf_counter()
         if len(message) <= self._inline_bytes:
-            response = decide(message)
+            response, rows, step, new_alarms = decide(message)
         else:
-            response = await asyncio.get_running_loop().run_in_executor(self._workers, decide, message)
+            loop = asyncio.get_running_loop()
+            response, rows, step, new_alarms = await loop.run_in_executor(self._workers, decide, message)
         # Proposals are not decisions: a caller trying odd actions must not look like a policy in trouble.
         if not isinstance(response, policy_pb2.ScoreResponse):
-            self._metrics.count_decisions(response.decisions, time.perf_counter() - started)
+            self._metrics.count_decisions(rows, step, new_alarms, time.perf_counter() - started)
         return response.SerializeToString()
 
     def _guarded(self, method: Callable[[Any, Context], Awaitable[Any]]) -> Callable[[Any, Context], Awaitable[Any]]:

@@ -1,4 +1,4 @@
-"""From a dataset to a policy file: `load_dataset`, `collect`, `train`, `export` and `sweep`."""
+"""From a dataset to a policy file: `load_dataset`, `collect`, `train`, `export`, `calibrate` and `sweep`."""
 
 import importlib
 import os
@@ -9,15 +9,17 @@ import uwcql.serving  # noqa: F401  (turns onnxruntime's telemetry off before an
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # Minari downloads through huggingface_hub
 
 if TYPE_CHECKING:
+    from uwcql.trainer.calibrating import calibrate
     from uwcql.trainer.data.collecting import collect
     from uwcql.trainer.data.loading import load_dataset
     from uwcql.trainer.exporting import export
     from uwcql.trainer.sweeps.running import sweep
     from uwcql.trainer.training import train
 
-__all__ = ["collect", "export", "load_dataset", "sweep", "train"]
+__all__ = ["calibrate", "collect", "export", "load_dataset", "sweep", "train"]
 
 _MODULES = {
+    "calibrate": "calibrating",
     "collect": "data.collecting",
     "export": "exporting",
     "load_dataset": "data.loading",

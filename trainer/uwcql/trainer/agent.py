@@ -49,14 +49,14 @@ class Agent(nn.Module):
         self.behaviour = BehaviourModel(*sizes, config.actor_width, generator) if algorithm.behaviour_loss else None
 
     @torch.no_grad()
+    def choose(self, observations: Floats, _lanes: Sequence[int] = ()) -> Floats:
+        """The policy's actions, in the environment's units."""
+        states = self.scales.normalize_observations(torch.from_numpy(observations).to(self.scales.action_low))
+        return self.scales.restore_actions(self.actor(states)).cpu().numpy()
+
     def returns(self, environment: Environment, seeds: Sequence[int]) -> list[float]:
         """What the policy earns in one episode for each seed."""
-
-        def choose(observations: Floats, _: list[int]) -> Floats:
-            states = self.scales.normalize_observations(torch.from_numpy(observations).to(self.scales.action_low))
-            return self.scales.restore_actions(self.actor(states)).cpu().numpy()
-
-        return [episode.total_reward for episode in roll_out(environment, seeds, choose)]
+        return [episode.total_reward for episode in roll_out(environment, seeds, self.choose)]
 
     def sample_actions(
         self, observations: Tensor, generator: torch.Generator, count: int = 1, target: bool = False

@@ -67,6 +67,9 @@ class TrainConfig(BaseModel):
     behaviour_share: float = Field(0.5, gt=0, lt=1)
     behaviour_learning_rate: float = Field(1e-3, gt=0)
 
+    dynamics_steps: int = Field(1500, ge=1, le=10**7)
+    calibration_steps: int = Field(48_000, ge=0, le=10**7)
+
     log_every: int = Field(250, ge=1)
     checkpoint_every: int = Field(2500, ge=1)
     evaluate_every: int = Field(1500, ge=1)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Literal
 
 import torch
 
@@ -22,11 +23,14 @@ def resolve_hardware(config: TrainConfig) -> TrainConfig:
         raise UwcqlError("The device is cuda, but torch finds no CUDA GPU here. Use --device cpu.")
     precision = config.precision
     if precision == "auto":
-        capabilities = torch.cpu.get_capabilities()
-        is_native = device == "cpu" and (capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
-        precision = "bfloat16" if is_native else "float32"
+        precision = cpu_precision() if device == "cpu" else "float32"
     threads = config.threads or min(torch.get_num_threads(), MAX_AUTOMATIC_THREADS)
     return config.model_copy(update={"device": device, "precision": precision, "threads": threads})
+
+
+def cpu_precision() -> Literal["bfloat16", "float32"]:
+    capabilities = torch.cpu.get_capabilities()
+    return "bfloat16" if capabilities.get("avx512_bf16") or capabilities.get("amx_bf16") else "float32"
 
 
 @contextmanager

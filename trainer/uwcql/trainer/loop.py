@@ -14,9 +14,8 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from uwcql.evaluator.evaluation import environment_for
+from uwcql.evaluator.evaluation import can_run
 from uwcql.protos.card import normalized_score
-from uwcql.protos.errors import UwcqlError
 from uwcql.protos.policy_pb2 import ModelCard
 from uwcql.trainer.capture import Captured
 from uwcql.trainer.config import TrainConfig
@@ -50,7 +49,9 @@ class TrainingLoop:
         update = partial(self._learner.update, replay=replay, generator=self._generator)
         self._update = Captured(update, self._generator) if config.device == "cuda" else update
         self._largest_reward = float(replay.steps.rewards.abs().max())
-        self._evaluates = config.evaluation_episodes > 0 and _has_environment(card)
+        self._evaluates = config.evaluation_episodes > 0 and can_run(card)
+        if config.evaluation_episodes and not self._evaluates:
+            logger.info("There is no environment to run, so training will not be scored as it goes.")
 
     def checkpoint(self) -> Checkpoint:
         tensors = {**self._learner.state_dict(), "generator": self._generator.get_state()}
@@ -118,15 +119,6 @@ class TrainingLoop:
         score = normalized_score(mean, self._card.reference_returns)
         bar.set_postfix_str(f"return {mean:.0f}" + ("" if score is None else f", score {score:.1f}"))
         return {"mean_return": mean, "normalized_score": score}
-
-
-def _has_environment(card: ModelCard) -> bool:
-    try:
-        environment_for(card, None)
-    except UwcqlError:
-        logger.info("There is no environment to run, so training will not be scored as it goes.")
-        return False
-    return True
 
 
 @contextmanager

@@ -20,9 +20,12 @@ from torch import Tensor
 from uwcql.protos import defaults
 from uwcql.protos.card import card_from_json, card_to_json
 from uwcql.protos.errors import UwcqlError, first_line
+from uwcql.protos.files import STAGING_PREFIX, is_free, staged
 from uwcql.protos.policy_pb2 import ModelCard
+from uwcql.trainer.agent import Agent
 from uwcql.trainer.config import TrainConfig, parse_config, read_settings
-from uwcql.trainer.files import STAGING_PREFIX, is_free, staged
+from uwcql.trainer.learner import Learner
+from uwcql.trainer.sample import Sample
 
 RUN_FORMAT_VERSION = 1
 FORMAT_KEY = "format_version"
@@ -91,11 +94,11 @@ class RunFolder:
                 shutil.rmtree(leftover)
             yield
 
-    def create(self, config: TrainConfig, card: ModelCard, sample: dict[str, Tensor], first: Checkpoint) -> None:
+    def create(self, config: TrainConfig, card: ModelCard, sample: Sample, first: Checkpoint) -> None:
         settings = {FORMAT_KEY: RUN_FORMAT_VERSION, **config.used_settings()}
         self._write(CONFIG, tomli_w.dumps(settings).encode())
         self._write(CARD, card_to_json(card).encode())
-        self._write(SAMPLE, safetensors.torch.save(sample))
+        self._write(SAMPLE, safetensors.torch.save(sample.tensors()))
         self._write(METRICS, b"")
         self.save(first)
 
@@ -112,8 +115,17 @@ class RunFolder:
     def card(self) -> ModelCard:
         return card_from_json((self.path / CARD).read_text(encoding="utf-8", errors="replace"), self.path)
 
-    def sample(self) -> dict[str, Tensor]:
-        return self._read_tensors(SAMPLE)[0]
+    def sample(self) -> Sample:
+        try:
+            return Sample.from_tensors(self._read_tensors(SAMPLE)[0])
+        except KeyError as error:
+            raise UwcqlError(f"{self.path / SAMPLE} is damaged: it lacks {error}.") from None
+
+    def agent(self) -> Agent:
+        """The networks of the last checkpoint, on the CPU."""
+        learner = Learner(self.config(), self.card()).requires_grad_(False)
+        learner.restore(self.checkpoint().tensors)
+        return learner.agent
 
     def checkpoint(self) -> Checkpoint:
         tensors, metadata = self._read_tensors(CHECKPOINT)

@@ -7,21 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from uwcql.trainer.data.dataset import ROUNDING, Dataset
+from uwcql.trainer.data.glitches import plausible_range
 
 # In normalised units. No real input lies this far out, and it keeps every product finite.
 INPUT_LIMIT = 1e6
-# A reading is a glitch if it lies beyond the middle 98% of its column by this many times that range.
-GLITCH_RANGES = 5
-_QUANTILE_ROWS = 50_000
-
-
-def plausible_range(observations: Tensor) -> tuple[Tensor, Tensor]:
-    """Bounds for each column, past which one -99999 in a log would drown the sensor's real variation."""
-    rows = np.random.default_rng(0).choice(len(observations), min(len(observations), _QUANTILE_ROWS), replace=False)
-    low, high = torch.from_numpy(np.quantile(observations.numpy()[rows], [0.01, 0.99], axis=0)).float()
-    # A column that is almost always one value has no range to go by.
-    margin = torch.where(high > low, GLITCH_RANGES * (high - low), torch.inf)
-    return low - margin, high + margin
 
 
 class Scales(nn.Module):
@@ -42,8 +31,8 @@ class Scales(nn.Module):
         self.register_buffer("reward_scale", torch.ones(()))
 
     def fit(self, dataset: Dataset, scale_rewards: bool) -> None:
-        observations = torch.from_numpy(dataset.observations)
-        deviation, mean = torch.std_mean(observations.clamp(*plausible_range(observations)), dim=0, correction=0)
+        observations = torch.from_numpy(dataset.observations.clip(*plausible_range(dataset.observations)))
+        deviation, mean = torch.std_mean(observations, dim=0, correction=0)
         self.observation_mean.copy_(mean)
         self.observation_scale.copy_(torch.where(deviation > ROUNDING * mean.abs(), deviation, 1.0))
         if scale_rewards:

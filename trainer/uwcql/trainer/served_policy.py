@@ -4,47 +4,46 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from uwcql.client.policy import Q_OUTPUTS, Step
+from uwcql.client.policy import OUTPUTS, Q_OUTPUTS
 from uwcql.trainer.agent import Agent
-from uwcql.trainer.novelty import Calibration, FeatureDistance
-from uwcql.trainer.scales import plausible_range
+from uwcql.trainer.detector.novelty import FeatureDistance
+from uwcql.trainer.detector.surprise import Surprise
+from uwcql.trainer.sample import Sample
 
-# The share of a run's sample that calibrates `uncertainty`. The rest fits `novelty`.
-CALIBRATION_SHARE = 1 / 3
+INPUTS = ["observation", "proposed_action", "memory"]
+NOVELTY_ROWS = 40_000
 
 
 class ServedPolicy(nn.Module):
-    """Actions and their scores, in the environment's units, fitted on a shuffled sample of the training data."""
+    """Actions and their scores, in the environment's units. Calibration adds the monitor to the exported graph."""
 
     masks: Tensor
 
     @torch.no_grad()
-    def __init__(self, agent: Agent, observations: Tensor, actions: Tensor) -> None:
+    def __init__(self, agent: Agent, sample: Sample, surprise: Surprise) -> None:
         super().__init__()
         config = agent.config
         self.scales, self.actor, self.critics = agent.scales, agent.actor, agent.critics
-        self.behaviour = agent.behaviour
+        self.behaviour, self.surprise = agent.behaviour, surprise
         self.absent_outputs = () if agent.algorithm.critic_loss else Q_OUTPUTS
-        self.output_names = [name for name in Step._fields if name not in self.absent_outputs]
+        self.output_names = [
+            name for name in (*OUTPUTS[:-1], "surprise", "previous_evidence") if name not in self.absent_outputs
+        ]
         self.dropout_samples = 0 if self.absent_outputs or config.ensemble_size else config.dropout_samples
         # The masks are constants because onnxruntime deletes Dropout nodes. The first keeps every unit, and gives Q.
         generator = torch.Generator().manual_seed(config.seed)
         masks = self.critics.draw_masks(self.dropout_samples, config.dropout_rate, generator)
         self.register_buffer("masks", functional.pad(masks, (0, 0, 1, 0), value=1))
 
-        # A glitch in the log must not make the same glitch look familiar in service.
-        is_sound = (observations == observations.clamp(*plausible_range(observations))).all(1)
-        observations = self.scales.normalize_observations(observations[is_sound])
-        actions = self.scales.normalize_actions(actions[is_sound]).clamp(-1, 1)
-        self.calibration_rows = max(1, int(CALIBRATION_SHARE * len(actions)))
-        fitted = slice(min(self.calibration_rows, len(actions) - 1), None)
-        self.distance = FeatureDistance(_features(self.critics.first_products(observations[fitted], actions[fitted])))
-        healthy = observations[: self.calibration_rows]
-        own_products = self.critics.first_products(healthy, self.actor(healthy))
-        self.calibration = Calibration(self.distance(_features(own_products)))
+        observations = self.scales.normalize_observations(sample.observations[:NOVELTY_ROWS])
+        actions = self.scales.normalize_actions(sample.actions[:NOVELTY_ROWS]).clamp(-1, 1)
+        self.distance = FeatureDistance(_features(self.critics.first_products(observations, actions)))
 
-    def forward(self, observation: Tensor, proposed_action: Tensor) -> tuple[Tensor, ...]:
-        """`output_names`, in order. With no rows in `proposed_action`, the scores are of the policy's own actions."""
+    def forward(self, observation: Tensor, proposed_action: Tensor, memory: Tensor) -> tuple[Tensor, ...]:
+        """`output_names`, in order. With no rows in `proposed_action`, the scores are of the policy's own actions.
+
+        A row of `memory` is the last observation, its action and the evidence so far. It too may have no rows.
+        """
         observations = self.scales.normalize_observations(observation)
         own_actions = self.actor(observations)
         scored = torch.cat([self.scales.normalize_actions(proposed_action), own_actions])[: observation.shape[0]]
@@ -52,7 +51,10 @@ class ServedPolicy(nn.Module):
         products = self.critics.first_products(observations, scored)
         q_outputs = () if self.absent_outputs else self._q_outputs(observations, scored, products)
         novelty = self.distance(_features(products))
-        return self.scales.restore_actions(own_actions), *q_outputs, novelty, self.calibration(novelty)
+        sizes = observation.shape[1], own_actions.shape[1]
+        *last_step, evidence = memory.split([*sizes, memory.shape[1] - sum(sizes)], dim=1)
+        surprise = self.surprise(*last_step, observation[: memory.shape[0]])
+        return self.scales.restore_actions(own_actions), *q_outputs, novelty, surprise, evidence
 
     def _q_outputs(self, observations: Tensor, actions: Tensor, products: Tensor) -> tuple[Tensor, Tensor]:
         masked = self.critics.with_masks(products, self.masks) * self.scales.reward_scale

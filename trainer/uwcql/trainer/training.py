@@ -6,24 +6,23 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from uwcql.evaluator.environments import import_environment, make_environment
+from uwcql.evaluator.evaluation import can_run
 from uwcql.protos.card import POLICY_FORMAT_VERSION
 from uwcql.protos.errors import UwcqlError
-from uwcql.protos.policy_pb2 import TrainingSummary
+from uwcql.protos.policy_pb2 import ModelCard, TrainingSummary
 from uwcql.trainer.config import TrainConfig, parse_config, read_settings, validated
 from uwcql.trainer.data.dataset import Dataset
 from uwcql.trainer.data.loading import describe, load_dataset
+from uwcql.trainer.detector.healthy import held_out_rows
 from uwcql.trainer.hardware import AUTOMATIC, resolve_hardware, using_threads
 from uwcql.trainer.loop import TrainingLoop
 from uwcql.trainer.run_folder import FORMAT_KEY, RunFolder
+from uwcql.trainer.sample import Sample
 
 logger = logging.getLogger(__name__)
-
-# Rows kept in the run folder, so that export needs nothing else.
-SAMPLE_ROWS = 60_000
 
 
 def train(
@@ -73,11 +72,15 @@ def _start(run: RunFolder | None, config: TrainConfig, typed_env: str | None) ->
     card.format_version = POLICY_FORMAT_VERSION
     card.uwcql_version = version("uwcql")
     card.training.CopyFrom(TrainingSummary(algorithm=config.algo, preset=config.preset, seed=config.seed))
+    held_out = held_out_rows(dataset, config.seed)
+    # With a simulator, the policy's own rollouts calibrate it, and it may learn from all the data.
+    if not (config.calibration_steps and can_run(card)):
+        card.training.held_out_steps = int(held_out.sum())
     run = run or RunFolder.named_after(dataset.name)
     with using_threads(config.threads), run.locked():
         run.check_free()  # again, now that no other process can take it
-        loop = TrainingLoop(config, card, dataset, run)
-        run.create(config, card, _sample(dataset, config.seed), loop.checkpoint())
+        loop = TrainingLoop(config, card, _for_training(dataset, card, config.seed), run)
+        run.create(config, card, Sample.of(dataset, held_out, config.seed), loop.checkpoint())
         del dataset  # the loop has its own, normalised copy
         loop.run(run.resume_command(typed_env))
     return run
@@ -92,7 +95,7 @@ def _resume(run: RunFolder, given: dict[str, Any], typed_env: str | None) -> Non
         make_environment(card.environment).close()  # fails if the package that registers it was not named again
     config = resolve_hardware(config)
     asked = validated(config.model_dump() | given)
-    for name in changed_settings(config, asked):
+    if name := next(iter(changed_settings(config, asked)), None):
         raise UwcqlError(
             f"{run.path} was started with {name} = {getattr(config, name)!r}, and a resumed run keeps its "
             f"settings. Leave out {name}, or start a new run."
@@ -109,7 +112,7 @@ def _resume(run: RunFolder, given: dict[str, Any], typed_env: str | None) -> Non
         if checkpoint.step >= config.steps:
             logger.info("%s has already finished its %d steps.", run.path, config.steps)
             return
-        loop = TrainingLoop(config, card, dataset, run)
+        loop = TrainingLoop(config, card, _for_training(dataset, card, config.seed), run)
         del dataset
         loop.restore(checkpoint)
         run.rewind_log()
@@ -126,7 +129,5 @@ def changed_settings(stored: TrainConfig, asked: TrainConfig) -> list[str]:
     ]
 
 
-def _sample(dataset: Dataset, seed: int) -> dict[str, torch.Tensor]:
-    total = len(dataset.rewards)
-    rows = np.random.default_rng(seed).choice(total, min(total, SAMPLE_ROWS), replace=False)
-    return {name: torch.from_numpy(getattr(dataset, name)[rows]) for name in ("observations", "actions")}
+def _for_training(dataset: Dataset, card: ModelCard, seed: int) -> Dataset:
+    return dataset.select(~held_out_rows(dataset, seed)) if card.training.held_out_steps else dataset

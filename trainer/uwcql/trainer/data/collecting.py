@@ -10,7 +10,7 @@ import numpy as np
 from filelock import FileLock
 from tqdm import tqdm
 
-from uwcql.client import Episode
+from uwcql.client import Policy
 from uwcql.evaluator.environments import (
     continuous_actions,
     import_environment,
@@ -21,10 +21,10 @@ from uwcql.evaluator.evaluation import check_episodes, environment_for, open_pol
 from uwcql.evaluator.rollout import ChooseActions, roll_out
 from uwcql.protos import defaults
 from uwcql.protos.errors import UwcqlError
-from uwcql.protos.policy_pb2 import Environment, ModelCard, ReferenceReturns
+from uwcql.protos.files import is_free
+from uwcql.protos.policy_pb2 import Environment, ReferenceReturns
 from uwcql.protos.tensors import Floats
 from uwcql.trainer.data.minari_folder import DATASET_ID, data_folder, local_folder, write_minari
-from uwcql.trainer.files import is_free
 
 logger = logging.getLogger(__name__)
 
@@ -63,7 +63,7 @@ def collect(
         else:
             opened = stack.enter_context(open_policy(policy))
             environment, references = environment_for(opened.card, env)
-            choose = _noisy_policy(stack.enter_context(opened.episode()), opened.card, noise, rng)
+            choose = _noisy_policy(opened, noise, rng)
         name = "".join(letter if letter.isalnum() else "-" for letter in folder.resolve().name)
         dataset_id = name if DATASET_ID.fullmatch(name) else f"{name}-v0"
         _record(folder, dataset_id, environment, references, choose, Path(policy).name, episodes, rng)
@@ -108,11 +108,12 @@ def _random_policy(environment: Environment, rng: np.random.Generator) -> Choose
     return lambda _, lanes: rng.uniform(space.low, space.high, (len(lanes), *space.shape)).astype(np.float32)
 
 
-def _noisy_policy(stream: Episode, card: ModelCard, noise: float, rng: np.random.Generator) -> ChooseActions:
-    deviation = noise * np.subtract(card.action_high, card.action_low, dtype=np.float32) / 2
+def _noisy_policy(policy: Policy, noise: float, rng: np.random.Generator) -> ChooseActions:
+    """It makes plain calls, so that no alarm's fallback action gets into the data."""
+    deviation = noise * np.subtract(policy.card.action_high, policy.card.action_low, dtype=np.float32) / 2
 
-    def choose(observations: Floats, lanes: list[int]) -> Floats:
-        actions = stream.act(observations, lanes).action
+    def choose(observations: Floats, _: list[int]) -> Floats:
+        actions = policy.act(observations).action
         return actions + deviation * rng.standard_normal(actions.shape, dtype=np.float32)
 
     return choose

@@ -12,8 +12,8 @@ import numpy as np
 from uwcql.evaluator.environments import D4RL_REFERENCES
 from uwcql.protos.errors import UwcqlError
 from uwcql.protos.policy_pb2 import Environment
-from uwcql.protos.tensors import Floats, as_floats
-from uwcql.trainer.data.dataset import ROUNDING, Dataset, Flags, check_finite, check_size
+from uwcql.protos.tensors import Flags, Floats, as_floats
+from uwcql.trainer.data.dataset import ROUNDING, Dataset, check_finite, check_size
 from uwcql.trainer.data.hdf5 import read_array
 
 logger = logging.getLogger(__name__)

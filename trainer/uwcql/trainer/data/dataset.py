@@ -1,21 +1,22 @@
 """The one record that every file format is read into."""
 
 import zlib
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from uwcql.protos.errors import UwcqlError
 from uwcql.protos.policy_pb2 import DatasetSummary, Environment, ObservationField, ReferenceReturns
-from uwcql.protos.tensors import Floats
+from uwcql.protos.tensors import Flags, Floats
 
 # Observation and action values in one dataset: 8 GB as float32, or 85 million HalfCheetah steps.
 MAX_VALUES = 2 * 10**9
 # A column whose deviation is below this share of its mean varies, in float32, only by rounding.
 ROUNDING = 1e-6
-
-Flags = NDArray[np.bool_]
+STEP_ARRAYS = ("observations", "actions", "rewards", "next_observations", "terminals")
 
 
 @dataclass(frozen=True)
@@ -46,10 +47,19 @@ class Dataset:
         fell = self.terminals[np.cumsum(lengths) - 1] & (lengths > 0)
         return fell | (2 * lengths >= usual_length)
 
+    def select(self, rows: Flags) -> Self:
+        """Only these steps. An episode that keeps any of its steps keeps its return."""
+        ends = np.cumsum(self.episode_lengths)
+        lengths = np.diff(np.concatenate([[0], np.cumsum(rows)])[ends], prepend=0)
+        steps = {name: getattr(self, name)[rows] for name in STEP_ARRAYS}
+        return replace(
+            self, **steps, episode_lengths=lengths[lengths > 0], episode_returns=self.episode_returns[lengths > 0]
+        )
+
     def summary(self) -> DatasetSummary:
         checksum = 0
-        for array in (self.observations, self.actions, self.rewards, self.next_observations, self.terminals):
-            checksum = zlib.crc32(np.ascontiguousarray(array).data, checksum)
+        for name in STEP_ARRAYS:
+            checksum = zlib.crc32(np.ascontiguousarray(getattr(self, name)).data, checksum)
         return DatasetSummary(
             name=self.name,
             transitions=len(self.rewards),
@@ -58,6 +68,28 @@ class Dataset:
             mean_return=float(self.episode_returns[self.whole_episodes()].mean()),
             checksum=zlib.crc32(self.episode_lengths.data, checksum),
         )
+
+
+def from_episodes(
+    name: str,
+    observations: Sequence[Floats],
+    actions: Sequence[Floats],
+    rewards: Sequence[Floats],
+    terminals: Sequence[Floats | Flags],
+    **details: Any,
+) -> Dataset:
+    """From an array of each kind for each episode, with one observation more than it has steps."""
+    return Dataset(
+        name=name,
+        observations=np.concatenate([rows[:-1] for rows in observations]),
+        actions=np.concatenate(actions),
+        rewards=np.concatenate(rewards),
+        next_observations=np.concatenate([rows[1:] for rows in observations]),
+        terminals=np.concatenate(terminals).astype(bool),
+        episode_lengths=np.array([len(steps) for steps in rewards]),
+        episode_returns=np.array([steps.sum(dtype=np.float64) for steps in rewards]),
+        **details,
+    )
 
 
 def check_size(values: int) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 
 from uwcql.evaluator.environments import action_bounds, check_fit, choose_environment, make_environment
 from uwcql.protos import defaults
+from uwcql.protos.card import default_names
 from uwcql.protos.errors import UwcqlError, first_line
 from uwcql.protos.policy_pb2 import ModelCard
 from uwcql.protos.tensors import Floats
@@ -15,6 +16,7 @@ from uwcql.trainer.data import minari_folder
 from uwcql.trainer.data.collecting import builtin_dataset
 from uwcql.trainer.data.d4rl_file import read_d4rl
 from uwcql.trainer.data.dataset import Dataset
+from uwcql.trainer.data.recordings import recorded_files
 
 logger = logging.getLogger(__name__)
 
@@ -29,6 +31,8 @@ def load_dataset(source: str | Path = defaults.BUILTIN_DATASET, env_id: str | No
             return minari_folder.read_minari(folder)
         if path.is_file():
             raise UwcqlError("it is not an HDF5 file. uwcql reads D4RL files and Minari datasets.")
+        if recorded_files(path):
+            raise UwcqlError("it holds recorded episodes, which have no rewards. They serve `uwcql calibrate`.")
         raise UwcqlError("it has no data/metadata.json, so it is not a Minari dataset.")
     except UwcqlError as error:
         raise UwcqlError(f"Cannot use {source}: {error}") from None
@@ -63,6 +67,7 @@ def describe(dataset: Dataset, env_id: str | None = None) -> ModelCard:
         observation_size=dataset.observations.shape[1],
         action_size=dataset.actions.shape[1],
         observation_fields=dataset.observation_fields,
+        observation_names=default_names(dataset.observations.shape[1], dataset.observation_fields),
         environment=environment,
         reference_returns=references,
         dataset=dataset.summary(),
@@ -81,6 +86,16 @@ def describe(dataset: Dataset, env_id: str | None = None) -> ModelCard:
     card.action_low.extend(low.tolist())
     card.action_high.extend(high.tolist())
     return card
+
+
+def check_sizes(dataset: Dataset, card: ModelCard) -> None:
+    """Raise unless a policy can be run on this data."""
+    sizes = dataset.observations.shape[1], dataset.actions.shape[1]
+    if sizes != (card.observation_size, card.action_size):
+        raise UwcqlError(
+            f"{dataset.name} has {sizes[0]} observations and {sizes[1]} actions, "
+            f"but the policy has {card.observation_size} and {card.action_size}."
+        )
 
 
 def _served_bounds(actions: Floats, declared: tuple[Floats, Floats] | None) -> tuple[Floats, Floats]:

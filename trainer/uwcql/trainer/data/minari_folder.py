@@ -23,11 +23,11 @@ from uwcql.evaluator.environments import Env, action_bounds, is_plain, observati
 from uwcql.evaluator.rollout import Trajectory
 from uwcql.protos.card import flatten_observation
 from uwcql.protos.errors import UwcqlError, first_line
+from uwcql.protos.files import staged
 from uwcql.protos.policy_pb2 import Environment, ObservationField, ReferenceReturns
 from uwcql.protos.tensors import Floats
-from uwcql.trainer.data.dataset import Dataset, check_finite, check_size
+from uwcql.trainer.data.dataset import Dataset, check_finite, check_size, from_episodes
 from uwcql.trainer.data.hdf5 import read_array
-from uwcql.trainer.files import staged
 
 logger = logging.getLogger(__name__)
 
@@ -81,16 +81,9 @@ def read_minari(folder: Path) -> Dataset:
     ]
     if not episodes:
         raise UwcqlError("it has no steps.")
-    observations, actions, rewards, terminals = zip(*episodes, strict=True)
-    return Dataset(
-        name=str(metadata.get("dataset_id", folder.resolve().parent.name)),
-        observations=np.concatenate([rows[:-1] for rows in observations]),
-        actions=np.concatenate(actions),
-        rewards=np.concatenate(rewards),
-        next_observations=np.concatenate([rows[1:] for rows in observations]),
-        terminals=np.concatenate(terminals).astype(bool),
-        episode_lengths=np.array([len(steps) for steps in rewards]),
-        episode_returns=np.array([steps.sum(dtype=np.float64) for steps in rewards]),
+    return from_episodes(
+        str(metadata.get("dataset_id", folder.resolve().parent.name)),
+        *zip(*episodes, strict=True),
         environment=_environment(metadata.get("eval_env_spec") or metadata.get("env_spec")),
         reference_returns=_references(metadata.get("ref_min_score"), metadata.get("ref_max_score")),
         observation_fields=tuple(fields),

@@ -9,7 +9,7 @@ from pathlib import Path
 from uwcql.evaluator.environments import import_environment
 from uwcql.protos import defaults
 from uwcql.protos.errors import UwcqlError, first_line
-from uwcql.trainer.files import is_free
+from uwcql.protos.files import is_free
 from uwcql.trainer.sweeps.curves import write_curves
 from uwcql.trainer.sweeps.executors import Submit, dask_cluster, local_processes
 from uwcql.trainer.sweeps.job import Job

@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import NamedTuple
 
-from uwcql.trainer.files import staged
+from uwcql.protos.files import staged
 from uwcql.trainer.sweeps.job import Job, Result
 
 _MEASURES = ("seconds", "mean_return", "score", "dataset_return", "dataset_score")

@@ -9,8 +9,8 @@ from uwcql.evaluator.environments import import_environment
 from uwcql.evaluator.evaluation import environment_for
 from uwcql.protos.card import normalized_score
 from uwcql.protos.errors import UwcqlError
+from uwcql.protos.files import staged
 from uwcql.trainer.config import parse_config
-from uwcql.trainer.files import staged
 from uwcql.trainer.sweeps.job import RESULT, Job, Point, Result
 
 # A change in these is no reason to refuse a run.
@@ -28,7 +28,6 @@ def _train_and_score(job: Job) -> None:
     # The process that only hands out jobs need not wait for torch.
     from uwcql.trainer.data.loading import describe, load_dataset
     from uwcql.trainer.hardware import using_threads
-    from uwcql.trainer.learner import Learner
     from uwcql.trainer.run_folder import RunFolder
     from uwcql.trainer.training import changed_settings, train
 
@@ -36,7 +35,7 @@ def _train_and_score(job: Job) -> None:
     env_id = import_environment(job.env) if job.env else job.settings.get("env")
     if run.exists():
         stored, asked = run.config(), parse_config(job.settings | {"env": env_id})
-        for name in (name for name in changed_settings(stored, asked) if name not in HOUSEKEEPING):
+        if name := next((name for name in changed_settings(stored, asked) if name not in HOUSEKEEPING), None):
             raise UwcqlError(
                 f"Its run was started with {name} = {getattr(stored, name)!r}, and the sweep now asks for "
                 f"{getattr(asked, name)!r}. Change it back, use a new variant or --out, or delete {run.path}."
@@ -51,10 +50,8 @@ def _train_and_score(job: Job) -> None:
         train(out=run.path, config=job.settings, env=job.env)
     config, card, checkpoint = run.config(), run.card(), run.checkpoint()
     environment, references = environment_for(card, job.env)
-    learner = Learner(config, card)
-    learner.restore(checkpoint.tensors)
     with using_threads(config.threads):
-        returns = learner.agent.returns(environment, range(job.evaluation_seed, job.evaluation_seed + job.episodes))
+        returns = run.agent().returns(environment, range(job.evaluation_seed, job.evaluation_seed + job.episodes))
     evaluations = [line for line in run.logged() if "mean_return" in line]
     result = Result(
         request=job.request(),

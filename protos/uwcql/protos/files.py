@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from uwcql.protos.errors import UwcqlError
+
 STAGING_PREFIX = ".uwcql-partial-"
 
 
@@ -14,6 +16,12 @@ def is_free(folder: Path) -> bool:
     if not folder.is_dir():
         return not folder.exists()
     return all(path.name.startswith(STAGING_PREFIX) for path in folder.iterdir())
+
+
+def check_policy_path(out: Path) -> Path:
+    if out.suffix.lower() != ".onnx" or out.is_dir():
+        raise UwcqlError(f"Cannot write {out}: --out must be a file whose name ends in .onnx.")
+    return out
 
 
 @contextmanager

@@ -1,0 +1,97 @@
+"""One loaded policy file with its alarm. It decides for rows that have been checked, from any number of streams."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from uwcql.client.policy import OUTPUTS, Step
+from uwcql.protos.card import evidence_size
+from uwcql.protos.errors import PolicyError, UwcqlError, first_line
+from uwcql.protos.tensors import Floats
+from uwcql.serving.alarm import AlarmSettings, suspects
+from uwcql.serving.checks import all_finite
+from uwcql.serving.graph import PolicyGraph
+from uwcql.serving.lanes import Lane
+
+
+class Model:
+    def __init__(self, path: Path, alarm: AlarmSettings) -> None:
+        if not path.is_file():
+            raise UwcqlError(f"There is no policy file at {path}. `uwcql export` writes one from a run.")
+        self._graph = PolicyGraph(path.read_bytes(), path)
+        self.card = card = self._graph.card
+        self.observation_size, self.action_size = card.observation_size, card.action_size
+        self._outputs = [name for name in OUTPUTS if name not in card.absent_outputs]
+        self._episode_outputs = [*self._outputs[:-1], "episode_uncertainty", "level", "evidence"]
+        self._lacks_q = len(self._outputs) < len(OUTPUTS)
+        try:
+            self._low, self._high = np.array([card.action_low, card.action_high], np.float32)[:, None]
+            self._threshold, self._fallback = alarm.threshold(card.calibration), None
+            self._no_step = bytes(4 * (self.observation_size + self.action_size))
+            self._no_evidence = bytes(4 * evidence_size(card))
+            self._try_out()
+        except Exception as error:
+            raise UwcqlError(f"{path} failed a trial decision: {first_line(error)}") from error
+        self._fallback = alarm.fallback(card)
+
+    def decide(self, observations: Floats, proposed_actions: Floats | None = None) -> Step:
+        """With no memory."""
+        inputs = {"observation": observations}
+        if proposed_actions is not None:
+            inputs["proposed_action"] = proposed_actions
+        rows = len(observations)
+        quiet = np.zeros(rows, np.float32), np.zeros(rows, bool), np.zeros(rows, bool), [()] * rows
+        return Step._make([*self._run(self._outputs, inputs), *quiet])
+
+    def step(self, observations: Floats, lanes: Sequence[Lane]) -> Step:
+        """The next step of each row's episode. The lanes change only if it succeeds."""
+        rows = len(lanes)
+        memory = b"".join([(lane.last_step or self._no_step) + (lane.evidence or self._no_evidence) for lane in lanes])
+        inputs = {"observation": observations, "memory": np.ndarray((rows, len(memory) // (4 * rows)), "f4", memory)}
+        first = [row for row, lane in enumerate(lanes) if not lane.last_step]
+        names = [*self._episode_outputs, "uncertainty"] if first else self._episode_outputs
+        actions, q_value, q_variance, novelty, uncertainty, levels, evidence, *alone = self._run(names, inputs)
+        if first:  # they follow nothing, so they are judged as a call would be
+            uncertainty[first], levels[first], evidence[first] = alone[0][first], 0, 0
+        levels /= self._threshold
+
+        alarm, fallback = np.zeros(rows, bool), np.zeros(rows, bool)
+        for row, level in enumerate(levels.tolist()):
+            lane = lanes[row]
+            if lane.suspects or level > 1:
+                lane.suspects, alarm[row] = lane.suspects or suspects(evidence[row], self.card), True
+                if self._fallback is not None:
+                    actions[row], fallback[row] = self._fallback, True
+            step = observations[row].tobytes() + actions[row].tobytes()
+            if lane.recording:
+                lane.recording.add(lane.last_step, step, bool(lane.suspects))
+            lane.last_step, lane.evidence = step, evidence[row].tobytes()
+        blamed = [lane.suspects for lane in lanes]
+        return Step(actions, q_value, q_variance, novelty, uncertainty, levels, alarm, fallback, blamed)
+
+    def _run(self, names: list[str], inputs: dict[str, Floats]) -> list[Any]:
+        """The Q outputs of a policy that lacks them are None."""
+        outputs: list[Any] = self._graph.run(names, inputs)
+        actions = outputs[0]
+        # Comparing bytes is the quickest test of a short array. NaN passes it, and is caught next.
+        within_bounds = np.minimum(np.maximum(self._low, actions), self._high).tobytes() == actions.tobytes()
+        if not (within_bounds and all_finite(np.frombuffer(b"".join(outputs), np.float32))):
+            raise PolicyError("The model's answer was not finite or not within bounds, and was withheld.", "INTERNAL")
+        if self._lacks_q:
+            outputs[1:1] = None, None
+        return outputs
+
+    def _try_out(self) -> None:
+        """Take each path once, so that a file whose card does not match its graph is refused as it loads."""
+        card = self.card
+        sizes = {len(card.observation_names), len(card.observation_deviations), len(card.calibration.observation_means)}
+        if sizes != {self.observation_size} or len(set(card.observation_names)) < self.observation_size:
+            raise ValueError("its card does not describe each observation dimension")
+        if not 0 < self._threshold < np.inf:
+            raise ValueError("its calibration gives no threshold")
+        observations = np.array([card.calibration.observation_means], np.float32)
+        if self.decide(observations).action.shape != (1, self.action_size):
+            raise ValueError("its actions do not have the size that its card gives")
+        self.step(observations, [Lane()])

@@ -1,0 +1,26 @@
+"""Readings so far out that one of them, a logged -99999 say, would drown a sensor's real variation."""
+
+import numpy as np
+
+from uwcql.protos.tensors import Flags, Floats
+
+# A reading is a glitch if it lies beyond the middle 98% of its column by this many times that range.
+GLITCH_RANGES = 5
+_QUANTILE_ROWS = 50_000
+
+
+def plausible_range(observations: Floats) -> tuple[Floats, Floats]:
+    rows = np.random.default_rng(0).choice(len(observations), min(len(observations), _QUANTILE_ROWS), replace=False)
+    low, high = np.quantile(observations[rows], [0.01, 0.99], axis=0).astype(np.float32)
+    # A column that is almost always one value has no range to go by.
+    margin = np.where(high > low, GLITCH_RANGES * (high - low), np.float32(np.inf))
+    return low - margin, high + margin
+
+
+def sound_rows(observations: Floats, next_observations: Floats) -> Flags:
+    """The transitions with a glitch at neither end."""
+    low, high = plausible_range(observations)
+    sound: Flags = np.all(
+        [((low <= side) & (side <= high)).all(1) for side in (observations, next_observations)], axis=0
+    )
+    return sound

@@ -1,0 +1,1 @@
+"""Fitting what `uncertainty` and the alarm rest on."""
