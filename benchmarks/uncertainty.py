@@ -1,44 +1,172 @@
-"""How well `novelty` and `q_variance` tell a policy's healthy steps from disturbed copies of them.
+"""How well `uncertainty` and the alarm catch each fault, beside dropout variance, an ensemble and plain distance.
 
-python benchmarks/uncertainty.py POLICY.onnx ...
+python benchmarks/uncertainty.py FOLDER DATASET ...
 
-Each cell is the AUROC of novelty / q_variance: 0.5 is chance and 1 is perfect.
+For each dataset it trains the default policy, and one with an ensemble that is calibrated as if there were no
+simulator. All that it has done is kept in FOLDER, so a second call goes on from there.
 """
 
+import json
 import sys
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 
-from uwcql.evaluator.rollout import roll_out
-from uwcql.serving import LocalPolicy
+from uwcql.client import PolicyClient
+from uwcql.evaluator import evaluate
+from uwcql.evaluator.fault_report import fault_report
+from uwcql.evaluator.fault_spec import FaultSpec
+from uwcql.evaluator.faults import FAULTS
+from uwcql.evaluator.rollout import unwrapped
+from uwcql.evaluator.statistics import auroc
+from uwcql.evaluator.watching import STEPS_BEFORE_FALL, watch
+from uwcql.serving import LocalPolicy, PolicyServer
+from uwcql.trainer import calibrate, export, load_dataset, train
 
-SEEDS = range(5000, 5010)
+# No tuning has used these episodes.
+HEALTHY_SEEDS, FAULTY_SEEDS, RECORDED_SEEDS = range(50_000, 50_200), range(50_000, 50_032), range(60_000, 60_050)
+LATE_FAULTS = ("lag", "seize")  # written after the detector was frozen
+SCORES = ("uncertainty", "dropout variance", "ensemble variance", "observation distance")
+NO_SIMULATOR_SEEDS = range(50_000, 50_064)
 
 
-def auroc(healthy: np.ndarray, disturbed: np.ndarray) -> float:
-    return float(np.searchsorted(np.sort(healthy), disturbed).mean() / len(healthy))
+class Keeping(gym.ObservationWrapper):
+    """Keeps what the policy saw, by seed."""
+
+    def __init__(self, env, wrap, seen):
+        super().__init__(wrap(env))
+        self._seen = seen
+
+    def reset(self, *, seed=None, options=None):
+        self._episode = self._seen[seed] = []
+        return super().reset(seed=seed, options=options)
+
+    def observation(self, observation):
+        self._episode.append(np.float32(observation))
+        return observation
 
 
-def report(policy_file: str) -> str:
-    policy = LocalPolicy(policy_file)
-    card, rng = policy.card, np.random.default_rng(0)
-    episodes = roll_out(card.environment, SEEDS, lambda observations, _: policy.act(observations).action)
-    states = np.concatenate([episode.observations[:-1] for episode in episodes])
-    rows, size = states.shape
-    healthy = policy.act(states)
-    disturbed = [
-        policy.act(states + 0.3 * states.std(axis=0) * rng.standard_normal(states.shape)),
-        policy.act(np.where(np.arange(size) == rng.integers(size, size=(rows, 1)), -states, states)),
-        policy.act(rng.permuted(states, axis=1)),
-        policy.score(states, rng.uniform(card.action_low, card.action_high, healthy.action.shape)),
-    ]
-    cells = [
-        f"{auroc(healthy.novelty, step.novelty):.2f} / {auroc(healthy.q_variance, step.q_variance):.2f}"
-        for step in disturbed
-    ]
-    return f"| {card.environment.id} | {' | '.join(cells)} | {np.mean(healthy.uncertainty > 0.99):.1%} |"
+def policy_file(folder, dataset, **settings):
+    if not (path := folder / "policy.onnx").exists():
+        export(train(dataset, out=folder, resume=True, threads=1, evaluation_episodes=0, **settings), path)
+    return path
+
+
+def false_alarm_share(episodes):
+    def is_false(episode):
+        return episode.alarm_step is not None and episode.alarm_step < episode.length - STEPS_BEFORE_FALL * episode.fell
+
+    return float(np.mean([is_false(episode) for episode in episodes]))
+
+
+def measure(root, dataset):
+    folder = root / Path(dataset).stem
+    if (result_file := folder / "result.json").exists():
+        return json.loads(result_file.read_text())
+    policy = LocalPolicy(policy_file(folder / "default", dataset))
+    ensemble_file = policy_file(folder / "ensemble", dataset, ensemble_size=4, calibration_steps=0)
+    ensemble, card = LocalPolicy(ensemble_file), policy.card
+    logged = load_dataset(dataset).observations
+    centre, whitening = logged.mean(0), np.linalg.cholesky(np.linalg.inv(np.cov(logged.T)))
+
+    def run(seeds, wrap, first_step):
+        """The episodes, and the four scores of their steps from `first_step` on."""
+        seen, scores = {}, []
+        episodes = list(watch(policy, card.environment, seeds, partial(Keeping, wrap=wrap, seen=seen)))
+        for seed, episode in zip(seeds, episodes, strict=True):
+            if len(observations := np.array(seen[seed][first_step:-1])):
+                step = policy.act(observations)
+                distance = np.linalg.norm((observations - centre) @ whitening, axis=1)
+                spread = ensemble.score(observations, step.action).q_variance
+                scores.append([episode.uncertainty[first_step:], step.q_variance, spread, distance])
+        return episodes, np.concatenate(scores, axis=1)
+
+    healthy, healthy_scores = run(HEALTHY_SEEDS, unwrapped, 0)
+    calm = np.concatenate([each.uncertainty[: each.length - STEPS_BEFORE_FALL * each.fell] for each in healthy])
+    falls = [each for each in healthy if each.fell]
+    warnings = [each.length - each.alarm_step for each in falls if each.alarm_step is not None]
+    result = {
+        "task": card.environment.id,
+        "healthy": {
+            "false alarms": false_alarm_share(healthy),
+            "steps above 0.99": float(np.mean(calm > 0.99)),
+            "falls": len(falls),
+            "falls foreseen": len(warnings),
+            "median steps ahead": float(np.median(warnings)) if warnings else None,
+        },
+        "faults": {},
+        "no simulator": without_simulator(ensemble_file),
+    }
+    for kind in FAULTS:
+        spec = FaultSpec(kind)
+        faulty, scores = run(FAULTY_SEEDS, spec.wrapper(card), spec.step + 1)
+        report = fault_report(spec, healthy[: len(faulty)], faulty, card.reference_returns)
+        result["faults"][kind] = {
+            **{name: auroc(*pair) for name, *pair in zip(SCORES, healthy_scores, scores, strict=True)},
+            "alarm within 50": report.prompt_alarm_share,
+            "alarm at all": report.alarm_share,
+            "median delay": report.median_delay,
+            "score lost": report.score_lost,
+        }
+    result_file.write_text(json.dumps(result))
+    return result
+
+
+def without_simulator(path):
+    """The alarm as calibrated on the dataset, and after `calibrate` on recorded episodes."""
+    recorded = path.with_name("recorded")
+    with PolicyServer(path, port=0, metrics_port=0, record=recorded) as server, PolicyClient(server.address) as client:
+        evaluate(client, len(RECORDED_SEEDS), seed=RECORDED_SEEDS[0])
+    shares, spec = {}, FaultSpec("weak-motor")
+    for stage, policy in (("before", LocalPolicy(path)), ("after", LocalPolicy(calibrate(path, recorded)))):
+        card = policy.card
+        healthy = list(watch(policy, card.environment, NO_SIMULATOR_SEEDS))
+        faulty = list(watch(policy, card.environment, FAULTY_SEEDS, spec.wrapper(card)))
+        shares[f"false alarms {stage}"] = false_alarm_share(healthy)
+        shares[f"weak motor {stage}"] = fault_report(spec, healthy, faulty, card.reference_returns).prompt_alarm_share
+    return shares
+
+
+def cell(name, value):
+    if value is None:
+        return "-"
+    if name in SCORES:
+        return f"{value:.2f}"
+    if "alarm" in name or "motor" in name or "above" in name:
+        return f"{value:.1%}".replace(".0%", "%")
+    return f"{value:.0f}"
+
+
+def print_table(corner, rows):
+    names = next(iter(rows.values()))
+    print(f"\n| {corner} | {' | '.join(names)} |\n|---|{'---|' * len(names)}")
+    for label, cells in rows.items():
+        print(f"| {label} | {' | '.join(cells.values())} |")
+
+
+def main(root, *datasets):
+    with ProcessPoolExecutor(2) as pool:
+        results = list(pool.map(partial(measure, Path(root)), datasets))
+    names = list(results[0]["faults"]["noise"])
+    groups = {"the first nine": [kind for kind in FAULTS if kind not in LATE_FAULTS], "the late two": LATE_FAULTS}
+    rows = {}
+    for label, kinds in groups.items():
+        for kind in kinds:
+            rows[kind] = {
+                name: " / ".join(cell(name, task["faults"][kind][name]) for task in results) for name in names
+            }
+        cases = [task["faults"][kind] for task in results for kind in kinds]
+        means = {name: cell(name, np.mean([case[name] for case in cases])) for name in names[:-2]}
+        rows[f"**{label}**"] = {name: f"**{means[name]}**" if name in means else "" for name in names}
+    print_table(" / ".join(task["task"] for task in results), rows)
+    for part in ("healthy", "no simulator"):
+        print_table(
+            part, {task["task"]: {name: cell(name, value) for name, value in task[part].items()} for task in results}
+        )
 
 
 if __name__ == "__main__":
-    print("| policy | sensor noise | one sign flipped | sensors shuffled | random action | healthy above 0.99 |")
-    print("|---|---|---|---|---|---|", *map(report, sys.argv[1:]), sep="\n")
+    main(*sys.argv[1:])

@@ -152,6 +152,19 @@ class WeakMotor(Fault):
         return action
 
 
+class LaggingMotors(Fault):
+    """Every action takes effect `severity` steps late. The first is held until the next is due."""
+
+    default_severity, severities = 2, (int, 0, 10**6)
+
+    def repair(self) -> None:
+        self._under_way: deque[Floats] = deque(maxlen=int(self.severity) + 1)
+
+    def disturb(self, action: Floats) -> Floats:
+        self._under_way.append(action)
+        return self._under_way[0]
+
+
 class _MujocoFault(Fault):
     @property
     def robot(self) -> MujocoEnv:
@@ -211,6 +224,28 @@ class Pushes(_MujocoFault):
         return action
 
 
+class SeizingJoint(_MujocoFault):
+    """One motor's joint gets dry friction of `severity` times that motor's full torque."""
+
+    default_severity, severities, part = 0.3, (float, 0, 1e3), "motor"
+    _healthy: np.ndarray | None = None
+
+    def repair(self) -> None:
+        model = self.robot.model
+        if model.actuator_trntype[self.index] != mujoco.mjtTrn.mjTRN_JOINT:
+            raise UwcqlError(f"Motor {self.index} of this robot does not drive a joint.")
+        if self._healthy is None:
+            self._healthy = model.dof_frictionloss.copy()
+        model.dof_frictionloss[:] = self._healthy
+
+    def disturb(self, action: Floats) -> Floats:
+        if self.age == 0:
+            motor = self.robot.model.actuator(self.index)
+            torque = abs(motor.gear[0]) * np.abs(motor.ctrlrange).max()
+            self.robot.model.joint(motor.trnid[0]).frictionloss[:] += self.severity * torque
+        return action
+
+
 FAULTS: dict[str, type[Fault]] = {
     "noise": SensorNoise,
     "bias": SensorBias,
@@ -221,4 +256,6 @@ FAULTS: dict[str, type[Fault]] = {
     "friction": ChangedFriction,
     "weak-motor": WeakMotor,
     "push": Pushes,
+    "lag": LaggingMotors,
+    "seize": SeizingJoint,
 }
