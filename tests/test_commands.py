@@ -54,7 +54,9 @@ def test_the_demo_shows_both_scores_and_the_scraped_uncertainty():
     output = uwcql("demo", "--steps", 20).stdout
     dataset_score = float(re.search(r"normalized score +-?[\d.]+ \(dataset: ([\d.]+)\)", output)[1])
     assert 35 < dataset_score < 45
-    assert 'uwcql_uncertainty_count{model="policy"} 10000.0' in output
+    assert 'uwcql_uncertainty_count{model="policy"} 22000.0' in output  # twice 10 episodes, and the 2 that are plotted
+    assert "With the fault weak-motor:step=500" in output
+    assert Path(re.search(r"episode is (.*)", output)[1]).read_bytes().startswith(b"\x89PNG")
     assert Path(suggested(output)[1]).is_file()
     assert [path.name for path in Path().iterdir()] == ["runs"]
 

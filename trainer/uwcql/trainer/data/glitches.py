@@ -17,9 +17,10 @@ def plausible_range(observations: Floats) -> tuple[Floats, Floats]:
     return low - margin, high + margin
 
 
-def sound_rows(observations: Floats, next_observations: Floats) -> Flags:
-    """The transitions with a glitch at neither end."""
+def sound_rows(observations: Floats, next_observations: Floats, allowance: Floats | float = 0) -> Flags:
+    """The transitions with a glitch at neither end. `allowance` widens each column's range."""
     low, high = plausible_range(observations)
+    low, high = low - allowance, high + allowance
     sound: Flags = np.all(
         [((low <= side) & (side <= high)).all(1) for side in (observations, next_observations)], axis=0
     )

@@ -24,6 +24,8 @@ LEAST_SIZE_SCALE, LEAST_SCALE = 2e-3, 0.02
 # The tail is fitted to the highest share of the peaks, one from each stretch of an episode.
 STRETCH_STEPS, TAIL_SHARE, LEAST_PEAKS = 200, 0.2, 8
 LEAST_TAIL_START, LEAST_TAIL_SCALE = 1, 0.1
+# A good controller sits still, so its rare moves are glitches only if the training data finds them far out as well.
+GLITCH_DEVIATIONS = 30
 # With fewer steps, a rate of 1% in 1,000 steps is a guess.
 ENOUGH_STEPS = 20_000
 
@@ -32,7 +34,8 @@ def calibrate_model(model: onnx.ModelProto, episodes: Dataset, description: str)
     """Give `model` its monitor and its card a calibration, in place of any that they have."""
     graph = PolicyGraph(model.SerializeToString(), "The policy")
     card, channels = graph.card, evidence_size(graph.card)
-    if (sound := sound_rows(episodes.observations, episodes.next_observations)).any():
+    allowance = GLITCH_DEVIATIONS * np.array(card.observation_deviations, np.float32)
+    if (sound := sound_rows(episodes.observations, episodes.next_observations, allowance)).any():
         episodes = episodes.select(sound)
     actions = episodes.actions.clip(*np.array([card.action_low, card.action_high], np.float32))
     memory = np.hstack([episodes.observations, actions, np.zeros((len(actions), channels), np.float32)])
