@@ -1,10 +1,11 @@
 # Each target first builds the pinned environment that it needs, in .venv.
 PYTHON ?= python3
 VENV ?= .venv
+POLICY ?= policy.onnx
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
-.PHONY: demo test lint install protos pins benchmark
+.PHONY: demo test lint install protos pins benchmark benchmark-serving
 
 demo: $(READY)
 	$(BIN)/uwcql demo
@@ -26,9 +27,9 @@ $(READY): pyproject.toml constraints.txt
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
 	touch $@
 
-# After a change to policy.proto.
+# After a change to a .proto file.
 protos: $(READY)
-	$(BIN)/python -m grpc_tools.protoc -Iprotos --python_out=protos --pyi_out=protos --grpc_python_out=protos uwcql/protos/policy.proto
+	$(BIN)/python -m grpc_tools.protoc -Iprotos --python_out=protos --pyi_out=protos protos/uwcql/protos/*.proto
 
 # After upgrading or adding packages in .venv.
 pins:
@@ -42,3 +43,14 @@ pins:
 
 benchmark: $(READY) .venv-peers/.installed
 	$(BIN)/python benchmarks/training_speed.py --peers-python .venv-peers/bin/python
+
+# Each of these peers pins other versions than we and the other do.
+.venv-mlserver/.installed: PEER = mlserver==1.7.1 'uvloop<0.22'
+.venv-triton/.installed: PEER = nvidia-pytriton==0.7.0
+.venv-mlserver/.installed .venv-triton/.installed: constraints.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet $(PEER) $$(grep '^onnxruntime==' constraints.txt)
+	touch $@
+
+benchmark-serving: $(READY) .venv-mlserver/.installed .venv-triton/.installed
+	$(BIN)/python benchmarks/serving/compare.py $(POLICY) --mlserver .venv-mlserver --triton .venv-triton

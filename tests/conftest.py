@@ -47,6 +47,13 @@ def point_policy(point_run, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def other_point_policy(point_file, tmp_path_factory):
+    """It fits the same clients, and acts differently."""
+    folder = tmp_path_factory.mktemp("other")
+    return export(train(point_file, out=folder / "run", env="Point-v0", **QUICK), folder / "other.onnx")
+
+
+@pytest.fixture(scope="session")
 def hopper_policy(tmp_path_factory):
     folder = tmp_path_factory.mktemp("hopper")
     dataset = collect("random", folder / "data", env="Hopper-v5", episodes=40)
@@ -55,7 +62,7 @@ def hopper_policy(tmp_path_factory):
 
 @pytest.fixture
 def server(point_policy):
-    with PolicyServer(point_policy, port=0, metrics_port=0) as server:
+    with PolicyServer(point_policy, port=0, metrics_port=0, grace=0) as server:
         yield server
 
 

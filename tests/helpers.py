@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -13,8 +14,11 @@ from pathlib import Path
 import gymnasium as gym
 import h5py
 import numpy as np
+import pytest
 from gymnasium import spaces
 from prometheus_client.parser import text_string_to_metric_families
+
+from uwcql.client import PolicyError
 
 ROOT = Path(__file__).resolve().parent.parent
 UWCQL = (sys.executable, "-m", "uwcql.cli")
@@ -135,3 +139,16 @@ def metric(url, name, **labels):
     samples = [sample for family in text_string_to_metric_families(fetch(url)) for sample in family.samples]
     [value] = [sample.value for sample in samples if sample.name == name and labels.items() <= sample.labels.items()]
     return value
+
+
+def refusal(call, *arguments):
+    with pytest.raises(PolicyError) as caught:
+        call(*arguments)
+    return caught.value.code, str(caught.value)
+
+
+def needs(program):
+    """CI installs each of these, so there a missing one fails the test."""
+    return pytest.mark.skipif(
+        not shutil.which(program) and not os.environ.get("CI"), reason=f"needs {program}: see .ci/run"
+    )

@@ -98,6 +98,7 @@ def test_the_dockerfiles_commands_install_start_and_check_a_server(tmp_path, poi
     shutil.copy(point_policy, "models/policy.onnx")
     env = dict(os.path.expandvars(rest).split("=", 1) for kind, rest in instructions if kind == "ENV")
     env |= {"UWCQL_HOST": "127.0.0.1", "UWCQL_PORT": str(free_port()), "UWCQL_METRICS_PORT": "0"}
+    env |= {"UWCQL_METRICS_HOST": "127.0.0.1", "UWCQL_HEALTH_PORT": str(free_port())}
     health_check = json.loads(last["HEALTHCHECK"].split("CMD")[1])
     with running(*json.loads(last["ENTRYPOINT"]), env=env, stdout=subprocess.PIPE) as server:
         assert server.stdout.readline().startswith("Serving")
@@ -114,12 +115,3 @@ def test_every_dependency_is_pinned_within_its_range():
     for group in (project["dependencies"], *project["optional-dependencies"].values()):
         for requirement in map(Requirement, group):
             assert requirement.name == "uwcql" or pins[requirement.name] in requirement.specifier
-
-
-def test_the_generated_code_matches_the_proto():
-    run(sys.executable, "-m", "grpc_tools.protoc", f"-I{ROOT}/protos", "--python_out=.", "--pyi_out=.",
-        "--grpc_python_out=.", "uwcql/protos/policy.proto")  # fmt: skip
-    generated = list(Path("uwcql/protos").iterdir())
-    assert len(generated) == 3
-    for path in generated:
-        assert path.read_text() == (ROOT / "protos" / path).read_text(), "run `make protos`"

@@ -1,3 +1,4 @@
+import json
 import os
 import signal
 import socket
@@ -14,13 +15,13 @@ import pytest
 from google.protobuf import descriptor_pool, json_format, message_factory
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
-from helpers import free_port, metric, point_arrays, serving, uwcql, wait_for
+from helpers import free_port, metric, point_arrays, refusal, serving, uwcql, wait_for
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from numpy.testing import assert_array_equal, assert_equal
+from numpy.testing import assert_allclose, assert_equal
 
 from uwcql.client import PolicyClient, PolicyError
-from uwcql.client.remote import CHANNEL_OPTIONS
+from uwcql.client.protocol import CHANNEL_OPTIONS
 from uwcql.protos import defaults, policy_pb2
 from uwcql.protos.errors import UwcqlError
 from uwcql.serving import LocalPolicy, PolicyServer
@@ -33,12 +34,6 @@ ROWS = point_arrays(episodes=15)["observations"]
 def channel(server):
     with grpc.insecure_channel(server.address, options=CHANNEL_OPTIONS) as channel:
         yield channel
-
-
-def refusal(call, *arguments):
-    with pytest.raises(PolicyError) as caught:
-        call(*arguments)
-    return caught.value.code, str(caught.value)
 
 
 @pytest.mark.parametrize("observation", [ROW, [ROW], ROWS], ids=["row", "batch-of-one", "batch"])
@@ -153,7 +148,7 @@ def test_a_broken_models_action_is_withheld(point_policy):
     with PolicyServer("broken.onnx", port=0, metrics_port=0) as server, PolicyClient(server.address) as client:
         assert refusal(client.act, [1150, 7])[0] == "INTERNAL"
         assert client.act([850, 7]).action > 0
-        assert metric(server.metrics_url, "uwcql_errors_total", code="INTERNAL") == 1
+        assert metric(server.metrics_url, "uwcql_errors_total", model="broken", code="INTERNAL") == 1
 
 
 def test_concurrent_clients_get_their_own_answers(client, point_policy):
@@ -164,7 +159,7 @@ def test_concurrent_clients_get_their_own_answers(client, point_policy):
     local = LocalPolicy(point_policy)
     with ThreadPoolExecutor(6) as pool:
         served = np.concatenate(list(pool.map(run, np.split(ROWS, 6))))
-    assert_array_equal(served, [local.act(row).action for row in ROWS])
+    assert_allclose(served, [local.act(row).action for row in ROWS], atol=1e-3)  # a batch rounds differently
 
 
 def test_health_and_a_call_made_through_reflection(channel):
@@ -212,7 +207,7 @@ def test_a_busy_port_is_an_error(server, point_policy):
     port = int(server.address.split(":")[1])
     for host in ("127.0.0.1", "localhost"):
         with pytest.raises(UwcqlError, match=f"127.0.0.1:{port}: the port is in use"):
-            PolicyServer(point_policy, host, port, metrics_port=0)
+            PolicyServer(point_policy, host=host, port=port, metrics_port=0)
     spare = free_port()
     with pytest.raises(UwcqlError, match="--metrics-port"):
         PolicyServer(point_policy, port=spare, metrics_port=port)
@@ -252,7 +247,8 @@ def test_the_server_listens_on_loopback_and_stops_cleanly(point_policy, stop):
             with client.episode() as episode:
                 episode.act(rows)
         process.send_signal(stop)
-        assert (process.communicate(timeout=30)[1], process.returncode) == ("", 0)
+        log = [json.loads(line) for line in process.communicate(timeout=30)[1].splitlines()]
+        assert ([entry["event"] for entry in log], process.returncode) == (["serving", "draining", "stopping"], 0)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="process metrics need Linux")

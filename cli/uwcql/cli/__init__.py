@@ -1,6 +1,6 @@
 """The `uwcql` command."""
 
-from uwcql.cli.commands import app
+from uwcql.cli.app import app
 
 
 def main() -> None:

@@ -125,12 +125,18 @@ def can_run(card: ModelCard) -> bool:
     return True
 
 
-def open_policy(target: str | Path, **alarm: Any) -> AbstractContextManager[Policy]:
-    """A client if `target` is HOST:PORT, and otherwise a policy file, with `LocalPolicy`'s options for the alarm."""
-    if re.fullmatch(r".+:\d+", str(target)) and not Path(target).exists():
+def is_address(target: str | Path) -> bool:
+    return bool(re.fullmatch(r".+:\d+|unix:.+", str(target))) and not Path(target).exists()
+
+
+def open_policy(target: str | Path, model: str | None = None, **alarm: Any) -> AbstractContextManager[Policy]:
+    """A client for HOST:PORT, with credentials from the environment; or a policy file, with these alarm options."""
+    if is_address(target):
         if alarm:
             raise UwcqlError("A server sets its own alarm. Give the alarm's options to `uwcql serve`.")
-        return PolicyClient(str(target))
+        return PolicyClient.from_environment(str(target), model)
+    if model:
+        raise UwcqlError("--model chooses among a server's models, and a file has only one. Leave it out.")
     if Path(target).suffix != ".onnx" and not Path(target).is_file():
         raise UwcqlError(f"{target} is neither a policy file nor a server's HOST:PORT.")
     from uwcql.serving import LocalPolicy  # a remote evaluation need not load onnxruntime

@@ -1,5 +1,7 @@
 """The errors that are a user's to fix. Their messages name the cause, and the CLI prints them as they are."""
 
+SHUTTING_DOWN = "The server is shutting down, and takes no new episodes."
+
 
 class UwcqlError(Exception):
     """Something was refused or failed, and the message says why."""

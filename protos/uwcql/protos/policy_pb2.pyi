@@ -43,64 +43,82 @@ class Alarm(_message.Message):
     def __init__(self, row: _Optional[int] = ..., suspects: _Optional[_Iterable[str]] = ..., fallback: _Optional[bool] = ...) -> None: ...
 
 class ActRequest(_message.Message):
-    __slots__ = ("observation",)
+    __slots__ = ("observation", "model")
     OBSERVATION_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
     observation: Tensor
-    def __init__(self, observation: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+    model: str
+    def __init__(self, observation: _Optional[_Union[Tensor, _Mapping]] = ..., model: _Optional[str] = ...) -> None: ...
 
 class ActResponse(_message.Message):
-    __slots__ = ("decisions",)
+    __slots__ = ("decisions", "model_version")
     DECISIONS_FIELD_NUMBER: _ClassVar[int]
+    MODEL_VERSION_FIELD_NUMBER: _ClassVar[int]
     decisions: Decisions
-    def __init__(self, decisions: _Optional[_Union[Decisions, _Mapping]] = ...) -> None: ...
+    model_version: str
+    def __init__(self, decisions: _Optional[_Union[Decisions, _Mapping]] = ..., model_version: _Optional[str] = ...) -> None: ...
 
 class EpisodeRequest(_message.Message):
-    __slots__ = ("observation", "lanes", "applied_action", "ended_lanes", "cleared_lanes")
+    __slots__ = ("observation", "lanes", "applied_action", "ended_lanes", "cleared_lanes", "model")
     OBSERVATION_FIELD_NUMBER: _ClassVar[int]
     LANES_FIELD_NUMBER: _ClassVar[int]
     APPLIED_ACTION_FIELD_NUMBER: _ClassVar[int]
     ENDED_LANES_FIELD_NUMBER: _ClassVar[int]
     CLEARED_LANES_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
     observation: Tensor
     lanes: _containers.RepeatedScalarFieldContainer[int]
     applied_action: Tensor
     ended_lanes: _containers.RepeatedScalarFieldContainer[int]
     cleared_lanes: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, observation: _Optional[_Union[Tensor, _Mapping]] = ..., lanes: _Optional[_Iterable[int]] = ..., applied_action: _Optional[_Union[Tensor, _Mapping]] = ..., ended_lanes: _Optional[_Iterable[int]] = ..., cleared_lanes: _Optional[_Iterable[int]] = ...) -> None: ...
+    model: str
+    def __init__(self, observation: _Optional[_Union[Tensor, _Mapping]] = ..., lanes: _Optional[_Iterable[int]] = ..., applied_action: _Optional[_Union[Tensor, _Mapping]] = ..., ended_lanes: _Optional[_Iterable[int]] = ..., cleared_lanes: _Optional[_Iterable[int]] = ..., model: _Optional[str] = ...) -> None: ...
 
 class EpisodeResponse(_message.Message):
-    __slots__ = ("decisions", "lanes")
+    __slots__ = ("decisions", "lanes", "model_version")
     DECISIONS_FIELD_NUMBER: _ClassVar[int]
     LANES_FIELD_NUMBER: _ClassVar[int]
+    MODEL_VERSION_FIELD_NUMBER: _ClassVar[int]
     decisions: Decisions
     lanes: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, decisions: _Optional[_Union[Decisions, _Mapping]] = ..., lanes: _Optional[_Iterable[int]] = ...) -> None: ...
+    model_version: str
+    def __init__(self, decisions: _Optional[_Union[Decisions, _Mapping]] = ..., lanes: _Optional[_Iterable[int]] = ..., model_version: _Optional[str] = ...) -> None: ...
 
 class ScoreRequest(_message.Message):
-    __slots__ = ("observation", "proposed_action")
+    __slots__ = ("observation", "model", "proposed_action")
     OBSERVATION_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
     PROPOSED_ACTION_FIELD_NUMBER: _ClassVar[int]
     observation: Tensor
+    model: str
     proposed_action: Tensor
-    def __init__(self, observation: _Optional[_Union[Tensor, _Mapping]] = ..., proposed_action: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+    def __init__(self, observation: _Optional[_Union[Tensor, _Mapping]] = ..., model: _Optional[str] = ..., proposed_action: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
 
 class ScoreResponse(_message.Message):
-    __slots__ = ("decisions",)
+    __slots__ = ("decisions", "model_version")
     DECISIONS_FIELD_NUMBER: _ClassVar[int]
+    MODEL_VERSION_FIELD_NUMBER: _ClassVar[int]
     decisions: Decisions
-    def __init__(self, decisions: _Optional[_Union[Decisions, _Mapping]] = ...) -> None: ...
+    model_version: str
+    def __init__(self, decisions: _Optional[_Union[Decisions, _Mapping]] = ..., model_version: _Optional[str] = ...) -> None: ...
 
 class GetModelInfoRequest(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("model",)
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    def __init__(self, model: _Optional[str] = ...) -> None: ...
 
 class GetModelInfoResponse(_message.Message):
-    __slots__ = ("name", "card")
+    __slots__ = ("name", "card", "version", "names")
     NAME_FIELD_NUMBER: _ClassVar[int]
     CARD_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    NAMES_FIELD_NUMBER: _ClassVar[int]
     name: str
     card: ModelCard
-    def __init__(self, name: _Optional[str] = ..., card: _Optional[_Union[ModelCard, _Mapping]] = ...) -> None: ...
+    version: str
+    names: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, name: _Optional[str] = ..., card: _Optional[_Union[ModelCard, _Mapping]] = ..., version: _Optional[str] = ..., names: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class ModelCard(_message.Message):
     __slots__ = ("format_version", "uwcql_version", "observation_size", "action_size", "action_low", "action_high", "observation_fields", "environment", "reference_returns", "dataset", "training", "uncertainty", "absent_outputs", "observation_names", "observation_deviations", "calibration")

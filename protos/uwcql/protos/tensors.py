@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from uwcql.protos.errors import PolicyError, first_line
+from uwcql.protos.packed_pb2 import PackedTensor
 from uwcql.protos.policy_pb2 import Tensor
 
 Floats = NDArray[np.float32]
@@ -13,6 +14,8 @@ Flags = NDArray[np.bool_]
 
 
 def as_floats(values: ArrayLike, name: str) -> Floats:
+    if type(values) is np.ndarray and values.dtype == np.float32:
+        return values
     try:
         with np.errstate(over="raise"):
             return np.asarray(values, dtype=np.float32)
@@ -20,16 +23,19 @@ def as_floats(values: ArrayLike, name: str) -> Floats:
         raise PolicyError(f"The {name} is not an array of numbers that fit float32: {first_line(error)}") from None
 
 
-def write_tensor(tensor: Tensor, array: Floats) -> None:
-    tensor.shape.extend(array.shape or (1,))
-    tensor.values.extend(array.ravel().tolist())  # protobuf takes a list five times faster than an array
+def write_tensor(tensor: PackedTensor, array: Floats) -> None:
+    if array.ndim > 1:
+        tensor.shape.extend(array.shape)
+    tensor.values = array.tobytes()
 
 
 def read_tensor(tensor: Tensor, name: str) -> Floats:
     values = np.asarray(tensor.values, dtype=np.float32)
-    if len(tensor.shape) > 2:
-        raise PolicyError(f"The {name} has {len(tensor.shape)} axes; send one row, or a batch of rows.")
-    shape = tensor.shape[:] or [values.size]
+    if not (axes := len(tensor.shape)):
+        return values
+    if axes > 2:
+        raise PolicyError(f"The {name} has {axes} axes; send one row, or a batch of rows.")
+    shape = tensor.shape[:]
     if math.prod(shape) != values.size:
         raise PolicyError(f"The {name} has {values.size} values, which do not fill its shape {tuple(shape)}.")
     return values.reshape(shape)

@@ -1,182 +1,173 @@
-"""Calls to a uwcql server."""
+"""The blocking client."""
 
 import queue
 import threading
 import time
-from abc import abstractmethod
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+import weakref
+from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, Self
 
 import grpc
-from grpc_health.v1 import health_pb2, health_pb2_grpc
 from numpy.typing import ArrayLike
 
 from uwcql.client.policy import Observation, Step, observation_array
-from uwcql.client.wire import read_step
-from uwcql.protos import defaults, policy_pb2, policy_pb2_grpc
+from uwcql.client.protocol import HEALTH_CHECK, SERVICE, Attempts, ClientSettings, EpisodeMessages, read_reply
 from uwcql.protos.errors import PolicyError
-from uwcql.protos.tensors import as_floats, write_tensor
-
-MAX_TIMEOUT_SECONDS = 86_400
-CHANNEL_OPTIONS = (
-    ("grpc.enable_http_proxy", 0),  # gRPC would send even loopback calls to $http_proxy
-    ("grpc.max_receive_message_length", defaults.MAX_MESSAGE_BYTES),
-    ("grpc.use_local_subchannel_pool", 1),  # a new client must not inherit another's failed connection
-    ("grpc.initial_reconnect_backoff_ms", 100),
-    ("grpc.max_reconnect_backoff_ms", 500),
-)
+from uwcql.protos.policy_pb2 import GetModelInfoRequest, GetModelInfoResponse, ModelCard
 
 
-class _Closing(AbstractContextManager[Any]):
+class _Connection:
+    """A channel that closes once neither its client nor any episode needs it."""
+
+    def __init__(self, channel: grpc.Channel) -> None:
+        self.channel = channel
+        # The collector may run in one of gRPC's own threads, where closing would wait for itself.
+        weakref.finalize(self, lambda: threading.Thread(target=channel.close, daemon=True).start()).atexit = False
+
+
+class PolicyClient(ClientSettings):
+    """Each call or step has `timeout` seconds, and every failure is a `PolicyError`. Threads may share a client."""
+
+    _current: _Connection | None = None
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    @abstractmethod
-    def close(self) -> None: ...
-
-
-class PolicyClient(_Closing):
-    """A connection to a server. Each call or step has `timeout` seconds, and every failure is a `PolicyError`."""
-
-    def __init__(self, address: str = defaults.ADDRESS, timeout: float = defaults.TIMEOUT_SECONDS) -> None:
-        if not isinstance(address, str) or ":" not in address or address.startswith(("http://", "https://")):
-            raise PolicyError(f"{address!r} is not an address like {defaults.ADDRESS}.")
-        if timeout is None or not 0 < timeout <= MAX_TIMEOUT_SECONDS:
-            raise PolicyError(f"The timeout must be above 0 and at most {MAX_TIMEOUT_SECONDS} seconds, not {timeout}.")
-        self.address = address
-        self.timeout = timeout
-        self._channel = grpc.insecure_channel(address, options=CHANNEL_OPTIONS)
-        self._stub = policy_pb2_grpc.PolicyServiceStub(self._channel)
-
     def close(self) -> None:
-        self._channel.close()
+        self._is_closed, connection, self._current = True, self._current, None
+        if connection:
+            connection.channel.close()
 
     @cached_property
-    def card(self) -> policy_pb2.ModelCard:
+    def card(self) -> ModelCard:
         """The model card, as it was when first asked for."""
         return self.info().card
 
-    def info(self) -> policy_pb2.GetModelInfoResponse:
-        """The served model's `name` and `card`."""
-        with self._failures():
-            info: policy_pb2.GetModelInfoResponse
-            info = self._stub.GetModelInfo(policy_pb2.GetModelInfoRequest(), timeout=self.timeout)
-            return info
+    def info(self) -> GetModelInfoResponse:
+        """The served model's `name`, `version` and `card`, and the `names` of all."""
+        request = GetModelInfoRequest(model=self.model).SerializeToString()
+        return GetModelInfoResponse.FromString(self._call(f"/{SERVICE}/GetModelInfo", request))
 
     def check_health(self) -> None:
         """Raise unless the standard health service reports SERVING."""
-        with self._failures():
-            stub = health_pb2_grpc.HealthStub(self._channel)
-            status = stub.Check(health_pb2.HealthCheckRequest(), timeout=self.timeout).status
-        if status != health_pb2.HealthCheckResponse.SERVING:
-            raise PolicyError(f"The server at {self.address} is shutting down.", "UNAVAILABLE")
+        self._check_serving(self._call(HEALTH_CHECK, b""))
 
     def act(self, observation: Observation) -> Step:
-        request = policy_pb2.ActRequest()
-        write_tensor(request.observation, observation_array(observation, self))
-        with self._failures():
-            return read_step(self._stub.Act(request, timeout=self.timeout).decisions)
+        return read_reply(self._call(f"/{SERVICE}/Act", self._request(observation_array(observation, self))))
 
     def score(self, observation: Observation, proposed_action: ArrayLike) -> Step:
-        request = policy_pb2.ScoreRequest()
-        write_tensor(request.observation, observation_array(observation, self))
-        write_tensor(request.proposed_action, as_floats(proposed_action, "proposed action"))
-        with self._failures():
-            return read_step(self._stub.Score(request, timeout=self.timeout).decisions)
+        request = self._request(observation_array(observation, self), proposed_action)
+        return read_reply(self._call(f"/{SERVICE}/Score", request))
 
     def episode(self) -> "RemoteEpisode":
-        """Open a stream, which is faster than a call for each step. Close it, or use it in a `with`."""
-        with self._failures():
-            return RemoteEpisode(self)
+        """A stream, which has memory and is faster than calls. Close it, or use it in a `with`."""
+        return RemoteEpisode(self)
 
-    @contextmanager
-    def _failures(self) -> Iterator[None]:
-        try:
-            yield
-        except grpc.RpcError as error:
-            raise self._explain(error.code(), error.details()) from None
-        except ValueError as error:  # how grpcio reports a closed channel
-            raise PolicyError(f"The client of {self.address} is closed ({error})", "FAILED_PRECONDITION") from None
+    def _connection(self) -> _Connection:
+        connection = self._current = self._current or _Connection(self._open_channel(grpc))
+        return connection
 
-    def _explain(self, code: grpc.StatusCode, details: str | None = None) -> PolicyError:
-        messages = {
-            grpc.StatusCode.UNAVAILABLE: f"No server answers at {self.address}. Is `uwcql serve` running there?",
-            grpc.StatusCode.DEADLINE_EXCEEDED: f"The server at {self.address} gave no answer in {self.timeout:g} s.",
-            grpc.StatusCode.UNIMPLEMENTED: f"The server at {self.address} is not a uwcql server.",
-            grpc.StatusCode.CANCELLED: f"The call to {self.address} was cancelled: the server or the client closed.",
-        }
-        return PolicyError(messages.get(code) or details or code.name, code.name)
+    def _call(self, method: str, request: bytes) -> bytes:
+        attempts = Attempts(self.timeout)
+        while True:
+            connection = self._connection()
+            try:
+                call: Any = connection.channel.unary_unary(method)
+                reply: bytes = call(request, timeout=attempts.seconds_left, metadata=self._metadata)
+                return reply
+            except grpc.RpcError as error:
+                self._prepare_retry(attempts, self._explain(error.code(), error.details()))
+            except ValueError:  # how grpcio reports a channel that another thread has closed
+                raise self._explain(grpc.StatusCode.CANCELLED) from None
+
+    def _prepare_retry(self, attempts: Attempts, failure: PolicyError) -> None:
+        if failure.code == "UNAVAILABLE":
+            self._current = None  # a balancer may lead a new connection to another replica
+        time.sleep(attempts.pause_after(failure))
 
 
-class RemoteEpisode(_Closing):
-    """One stream, for one thread at a time. A failed step ends it."""
+class _Stream:
+    """gRPC has deadlines only for a whole stream. A thread checks once in each timeout, so steps pay nothing."""
 
-    def __init__(self, client: PolicyClient) -> None:
-        self._client = client
-        self._requests: queue.SimpleQueue[policy_pb2.EpisodeRequest | None] = queue.SimpleQueue()
-        self._call: Any = client._stub.Episode(iter(self._requests.get, None))
-        self._ended: list[int] = []
-        self._cleared: list[int] = []
-        self._deadline: float | None = None
-        self._failure: PolicyError | None = None
-        self._closed = threading.Event()
+    def __init__(self, client: PolicyClient, deadline: float) -> None:
+        self._client, self._connection = client, client._connection()
+        self._requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        method: Any = self._connection.channel.stream_stream(f"/{SERVICE}/Episode")
+        self._call = method(iter(self._requests.get, None), metadata=client._metadata)
+        self._deadline: float | None = deadline
+        self._was_late, self._closing = False, queue.SimpleQueue[bool]()
         threading.Thread(target=self._cancel_when_late, daemon=True).start()
 
-    def act(self, observation: Observation, lanes: Sequence[int] = (), applied_action: ArrayLike | None = None) -> Step:
-        if self._closed.is_set():
-            reason = f" It failed earlier: {self._failure}" if self._failure else ""
-            raise PolicyError(f"This episode has ended; open a new one.{reason}", "FAILED_PRECONDITION")
-        request = policy_pb2.EpisodeRequest(
-            lanes=_lane_ids(lanes), ended_lanes=self._ended, cleared_lanes=self._cleared
-        )
-        write_tensor(request.observation, observation_array(observation, self._client))
-        if applied_action is not None:
-            write_tensor(request.applied_action, as_floats(applied_action, "applied action"))
-        self._ended, self._cleared = [], []
-
-        self._deadline = time.monotonic() + self._client.timeout
+    def exchange(self, request: bytes) -> bytes:
+        self._deadline = self._deadline or time.monotonic() + self._client.timeout
+        self._requests.put(request)
         try:
-            self._requests.put(request)
-            response = next(self._call)
-        except BaseException as error:
-            # Even after Ctrl-C: the reply still under way would be taken for the next step's.
+            reply: bytes = next(self._call)
+        except (grpc.RpcError, StopIteration):
             self.close()
-            if not isinstance(error, grpc.RpcError | StopIteration):
-                raise
-            self._failure = self._failure or self._client._explain(self._call.code(), self._call.details())
-            raise self._failure from None
+            code = grpc.StatusCode.DEADLINE_EXCEEDED if self._was_late else self._call.code()
+            raise self._client._explain(code, self._call.details()) from None
         self._deadline = None
-        return read_step(response.decisions)
-
-    def reset(self, lanes: Sequence[int] = (0,)) -> None:
-        self._ended += _lane_ids(lanes)
-
-    def clear_alarm(self, lanes: Sequence[int] = (0,)) -> None:
-        self._cleared += _lane_ids(lanes)
+        return reply
 
     def close(self) -> None:
-        self._closed.set()
+        """It only signals, so the garbage collector may call it from any thread."""
+        self._closing.put(True)
+
+    def _cancel_when_late(self) -> None:
+        while not self._was_late:
+            deadline = self._deadline
+            pause = self._client.timeout if deadline is None else deadline - time.monotonic()
+            self._was_late = pause <= 0
+            with suppress(queue.Empty):
+                self._closing.get(timeout=max(0, pause))
+                break
         self._requests.put(None)
         self._call.cancel()
 
-    def _cancel_when_late(self) -> None:
-        """gRPC has deadlines only for a whole stream. This wakes once in each timeout, so steps pay nothing."""
-        pause = self._client.timeout
-        while not self._closed.wait(pause):
-            deadline = self._deadline
-            pause = self._client.timeout if deadline is None else deadline - time.monotonic()
-            if pause <= 0:
-                self._failure = self._client._explain(grpc.StatusCode.DEADLINE_EXCEEDED)
-                self.close()
 
+class RemoteEpisode(EpisodeMessages):
+    """One stream, for one thread at a time. It opens at the first step, and a failed step ends it."""
 
-def _lane_ids(lanes: Sequence[int]) -> list[int]:
-    try:
-        return policy_pb2.EpisodeRequest(lanes=lanes).lanes[:]
-    except (TypeError, ValueError):
-        raise PolicyError("Lanes must be a list of whole numbers from 0 to 2**32 - 1.") from None
+    def __init__(self, client: PolicyClient) -> None:
+        super().__init__(client.model)
+        self._client = client
+        self._stream: _Stream | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __del__(self) -> None:
+        self.close()
+
+    def act(self, observation: Observation, lanes: Sequence[int] = (), applied_action: ArrayLike | None = None) -> Step:
+        request = self._request(observation_array(observation, self._client), lanes, applied_action)
+        try:
+            return self._step(self._stream.exchange(request) if self._stream else self._begin(request))
+        except BaseException as error:  # even after Ctrl-C: the reply under way would be taken for the next step's
+            self._end(error)
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self._end(None)
+        if self._stream:
+            self._stream.close()
+        self._stream = None
+
+    def _begin(self, request: bytes) -> bytes:
+        attempts = Attempts(self._client.timeout)
+        while True:
+            self._stream = _Stream(self._client, time.monotonic() + attempts.seconds_left)
+            try:
+                return self._stream.exchange(request)
+            except PolicyError as failure:
+                self._client._prepare_retry(attempts, failure)

@@ -1,36 +1,62 @@
 """Steps to and from the wire."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from uwcql.client.policy import Step
-from uwcql.protos.policy_pb2 import Decisions
-from uwcql.protos.tensors import read_tensor, write_tensor
+from uwcql.protos.packed_pb2 import PackedDecisions, PackedResponse
 
-SCORES = Step._fields[1:6]
-
-
-def write_step(decisions: Decisions, step: Step, one_row: bool) -> None:
-    """`step` is a batch, even if it answers `one_row`."""
-    write_tensor(decisions.action, step.action[0] if one_row else step.action)
-    for name in SCORES:
-        if (scores := getattr(step, name)) is not None:
-            getattr(decisions, name).extend(scores.tolist())
-    for row, suspects in enumerate(step.suspects):
-        if suspects:
-            decisions.alarms.add(row=row, suspects=suspects, fallback=bool(step.fallback[row]))
+_NO_ALARM = np.False_, np.False_, ()
 
 
-def read_step(decisions: Decisions) -> Step:
-    action = read_tensor(decisions.action, "action")
-    rows = len(decisions.novelty)
-    scores: list[Any] = [
-        np.array(column, np.float32) if (column := getattr(decisions, name)) else None for name in SCORES
-    ]
-    alarm, fallback = np.zeros((2, rows), bool)
+class Replies:
+    """Cuts a batch's step into the replies to the requests that it was made of."""
+
+    def __init__(self, step: Step, model_version: str) -> None:
+        self._step, self._version, self._action_size = step, model_version, step.action.shape[1]
+        self._columns = [b"" if values is None else values.tobytes() for values in step[:6]]
+
+    def encode(self, start: int, rows: int, is_batch: bool, lanes: Sequence[int] = ()) -> bytes:
+        actions, q_value, q_variance, novelty, uncertainty, alarm_level = self._columns
+        size, part = self._action_size, slice(4 * start, 4 * (start + rows))
+        response = PackedResponse(model_version=self._version)
+        decisions = response.decisions
+        action = decisions.action
+        action.shape.extend((rows, size) if is_batch else (size,))
+        action.values = actions[size * part.start : size * part.stop]
+        decisions.q_value, decisions.q_variance = q_value[part], q_variance[part]
+        decisions.novelty, decisions.uncertainty, decisions.alarm_level = (
+            novelty[part],
+            uncertainty[part],
+            alarm_level[part],
+        )
+        if any(blamed := self._step.suspects[start : start + rows]):
+            for row, suspects in enumerate(blamed):
+                if suspects:
+                    decisions.alarms.add(row=row, suspects=suspects, fallback=bool(self._step.fallback[start + row]))
+        if lanes:
+            response.lanes.extend(lanes)
+        return response.SerializeToString()
+
+
+def read_step(decisions: PackedDecisions) -> Step:
+    action, q_value, novelty = decisions.action, decisions.q_value, decisions.novelty
+    columns = novelty, decisions.uncertainty, decisions.alarm_level, q_value, decisions.q_variance, action.values
+    values = np.frombuffer(bytearray().join(columns), np.float32)
+    rows, count = len(novelty) // 4, 5 if q_value else 3
+    is_batch, scores, actions = len(action.shape) == 2, values[: count * rows], values[count * rows :]
+    if is_batch:
+        scores, actions = scores.reshape(count, rows), actions.reshape(rows, -1)
+    q_outputs = (scores[3], scores[4]) if q_value else (None, None)
+    alarms = _read_alarms(decisions, rows, is_batch) if is_batch or decisions.alarms else _NO_ALARM
+    return Step._make((actions, *q_outputs, scores[0], scores[1], scores[2], *alarms))
+
+
+def _read_alarms(decisions: PackedDecisions, rows: int, is_batch: bool) -> Sequence[Any]:
+    alarm, fallback = np.zeros(rows, bool), np.zeros(rows, bool)
     suspects: list[tuple[str, ...]] = [()] * rows
     for raised in decisions.alarms:
         alarm[raised.row], fallback[raised.row], suspects[raised.row] = True, raised.fallback, tuple(raised.suspects)
-    step = Step._make([action.reshape(rows, -1), *scores, alarm, fallback, suspects])
-    return step if action.ndim == 2 else step.row(0)
+    return (alarm, fallback, suspects) if is_batch else (alarm[0], fallback[0], suspects[0])

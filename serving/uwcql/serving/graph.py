@@ -1,6 +1,8 @@
 """A policy file's graph in onnxruntime."""
 
+import os
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnxruntime
@@ -11,6 +13,9 @@ from uwcql.protos.tensors import Floats
 
 # Each row fans out over the dropout masks, and this many keep that within the CPU's cache.
 ROWS_PER_PASS = 16
+# A large batch is shared out over the cores, in place of onnxruntime's own threads, which would spin.
+ROWS_PER_THREAD, HELPERS = 64, min(os.cpu_count() or 1, 4) - 1
+_helpers = ThreadPoolExecutor(max(1, HELPERS), "uwcql-graph")
 
 
 def open_session(content: bytes) -> onnxruntime.InferenceSession:
@@ -36,8 +41,18 @@ class PolicyGraph:
         if rows <= ROWS_PER_PASS:
             results: list[Floats] = self._session.run(outputs, inputs)
             return results
-        passes = [
-            self._session.run(outputs, {name: values[start : start + ROWS_PER_PASS] for name, values in inputs.items()})
-            for start in range(0, rows, ROWS_PER_PASS)
-        ]
-        return [np.concatenate(parts) for parts in zip(*passes, strict=True)]
+        starts = range(0, rows, ROWS_PER_PASS)
+        untaken, passes = iter(starts), dict[int, list[Floats]]()
+
+        def take_passes() -> None:
+            for start in untaken:
+                part = {name: values[start : start + ROWS_PER_PASS] for name, values in inputs.items()}
+                passes[start] = self._session.run(outputs, part)
+
+        # This thread takes passes too, so it never waits for helpers that are busy with another request.
+        helping = [_helpers.submit(take_passes) for _ in range(min(HELPERS, (rows - 1) // ROWS_PER_THREAD))]
+        take_passes()
+        for helper in helping:
+            if not helper.cancel():
+                helper.result()
+        return [np.concatenate(parts) for parts in zip(*map(passes.get, starts), strict=True)]

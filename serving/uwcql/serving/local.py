@@ -51,7 +51,7 @@ class LocalEpisode(nullcontext["LocalEpisode"]):
         given = observation_array(observation, self._policy)
         rows = as_rows(given, "observation", self._model.observation_size)
         applied = None if applied_action is None else as_floats(applied_action, "applied action")
-        step = self._model.step(rows, self._lanes.of_rows(lanes, rows, applied, self._model.action_size))
+        step, _ = self._model.step(rows, self._lanes.of_rows(lanes, rows, applied, self._model.action_size))
         return step if given.ndim == 2 else step.row(0)
 
     def reset(self, lanes: Sequence[int] = (0,)) -> None:

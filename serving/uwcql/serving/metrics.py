@@ -1,18 +1,14 @@
-"""The server's Prometheus metrics."""
+"""The Prometheus metrics of one model's decisions."""
 
 import threading
-from collections import Counter
-from collections.abc import Iterator
 
 import numpy as np
 from prometheus_client.core import (
     CounterMetricFamily,
     GaugeMetricFamily,
     HistogramMetricFamily,
-    InfoMetricFamily,
     Metric,
 )
-from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from uwcql.client.policy import Step
@@ -20,23 +16,24 @@ from uwcql.protos.policy_pb2 import ModelCard
 from uwcql.protos.tensors import Floats
 
 
-def _one_two_five(first_power: int, last_power: int) -> list[float]:
+def one_two_five(first_power: int, last_power: int) -> list[float]:
     return [float(f"{digit}e{power}") for power in range(first_power, last_power + 1) for digit in (1, 2, 5)]
 
 
 UNCERTAINTY_BUCKETS = [0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.98, 0.99, 0.995, 0.999, 1.0]
 NOVELTY_BUCKETS = [0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0, 1.1, 1.25, 1.5, 2.0, 3.0, 5.0, 10.0, 30.0, 100.0, 1000.0]
 # The variance is in squared reward units, which differ by orders of magnitude between tasks.
-Q_VARIANCE_BUCKETS = _one_two_five(-4, 6)
-DURATION_BUCKETS = [25e-6, 50e-6, 75e-6, 1e-4, 1.5e-4, 2e-4, 3e-4, 5e-4, *_one_two_five(-3, -1), 1.0]
-ERROR_CODES = ("INVALID_ARGUMENT", "RESOURCE_EXHAUSTED", "INTERNAL")
+Q_VARIANCE_BUCKETS = one_two_five(-4, 6)
+DURATION_BUCKETS = [25e-6, 50e-6, 75e-6, 1e-4, 1.5e-4, 2e-4, 3e-4, 5e-4, *one_two_five(-3, -1), 1.0]
 # Drift is a mean over about this many decisions, and one reading counts for this many deviations at most.
 DRIFT_DECISIONS, DRIFT_CAP = 1000, 100
 # Decisions are tallied this many at a time, or at a scrape, so that each one costs only an append.
 TALLIED_TOGETHER = 256
 
+Labels = dict[str, str]
 
-class _Histogram:
+
+class Histogram:
     """prometheus_client's takes a lock and walks its buckets for each row."""
 
     def __init__(self, name: str, documentation: str, bounds: list[float]) -> None:
@@ -48,25 +45,39 @@ class _Histogram:
         self.counts += np.bincount(self._bounds.searchsorted(values), minlength=len(self.counts))
         self._sum += float(values.sum(dtype=np.float64))
 
-    def family(self, model: str) -> Metric:
-        family = HistogramMetricFamily(self._name, self._documentation, labels=["model"])
+    def family(self, labels: Labels) -> Metric:
+        family = HistogramMetricFamily(self._name, self._documentation, labels=list(labels))
         edges = [*map(floatToGoString, self._bounds), "+Inf"]
-        family.add_metric([model], list(zip(edges, self.counts.cumsum().tolist(), strict=True)), self._sum)
+        family.add_metric(
+            list(labels.values()), list(zip(edges, self.counts.cumsum().tolist(), strict=True)), self._sum
+        )
         return family
 
 
-class ModelMetrics(Collector):
-    """Every histogram counts decisions (rows)."""
+def counter(name: str, documentation: str, labels: Labels, value: float) -> Metric:
+    family = CounterMetricFamily(name, documentation, labels=list(labels))
+    family.add_metric(list(labels.values()), value)
+    return family
+
+
+def gauge(name: str, documentation: str, labels: Labels, value: float) -> Metric:
+    family = GaugeMetricFamily(name, documentation, labels=list(labels))
+    family.add_metric(list(labels.values()), value)
+    return family
+
+
+class ModelMetrics:
+    """Every histogram counts decisions (rows). They go on across a model's versions."""
 
     def __init__(self, model: str, card: ModelCard) -> None:
-        self._model, self._card = model, card
-        self._uncertainty = _Histogram("uwcql_uncertainty", "Calibrated uncertainty, 0 to 1.", UNCERTAINTY_BUCKETS)
-        self._novelty = _Histogram("uwcql_novelty", "Unfamiliarity; about 1 on the training data.", NOVELTY_BUCKETS)
-        self._q_variance = _Histogram("uwcql_q_variance", "Variance of the Q value.", Q_VARIANCE_BUCKETS)
-        self._duration = _Histogram(
+        self._labels = {"model": model}
+        self._centre, self._deviations = np.array([card.calibration.observation_means, card.observation_deviations])
+        self._uncertainty = Histogram("uwcql_uncertainty", "Calibrated uncertainty, 0 to 1.", UNCERTAINTY_BUCKETS)
+        self._novelty = Histogram("uwcql_novelty", "Unfamiliarity; about 1 on the training data.", NOVELTY_BUCKETS)
+        self._q_variance = Histogram("uwcql_q_variance", "Variance of the Q value.", Q_VARIANCE_BUCKETS)
+        self._duration = Histogram(
             "uwcql_request_duration_seconds", "Server time of the request that held the decision.", DURATION_BUCKETS
         )
-        self._errors = Counter(dict.fromkeys(ERROR_CODES, 0))
         self._alarms, self._drift = 0, np.zeros(card.observation_size)
         self._lock = threading.Lock()
         self._waiting: list[tuple[Floats, Step, float]] = []
@@ -80,32 +91,26 @@ class ModelMetrics(Collector):
             if self._waiting_rows >= TALLIED_TOGETHER:
                 self._tally()
 
-    def count_error(self, code: str) -> None:
-        self._errors[code] += 1
-
-    def collect(self) -> Iterator[Metric]:
-        card, model = self._card, self._model
-        info = InfoMetricFamily("uwcql_model", "The model being served.", labels=["model"])
-        labels = {"algorithm": card.training.algorithm, "dataset": card.dataset.name, "env_id": card.environment.id}
-        info.add_metric([model], labels | {"uwcql_version": card.uwcql_version})
-        decisions = CounterMetricFamily("uwcql_decisions", "Actions served: one for each row.", labels=["model"])
-        alarms = CounterMetricFamily("uwcql_alarms", "Alarms raised.", labels=["model"])
-        errors = CounterMetricFamily("uwcql_errors", "Requests refused or failed.", labels=["model", "code"])
-        drift = GaugeMetricFamily(
-            "uwcql_observation_drift", "Recent mean less healthy mean, in deviations.", labels=["model", "dimension"]
-        )
+    def families(self, card: ModelCard) -> list[Metric]:
+        """Drift is told against `card`, the current version's."""
         with self._lock:
             self._tally()
-            decisions.add_metric([model], int(self._duration.counts.sum()))
-            alarms.add_metric([model], self._alarms)
-            for code, count in self._errors.items():
-                errors.add_metric([model, code], count)
-            for name, value in zip(card.observation_names, self._drift.tolist(), strict=True):
-                drift.add_metric([model, name], value)
             histograms = [self._uncertainty, self._novelty, self._duration]
             if "q_variance" not in card.absent_outputs:
                 histograms.append(self._q_variance)
-            return iter([info, decisions, alarms, errors, drift, *(each.family(model) for each in histograms)])
+            decisions = int(self._duration.counts.sum())
+            families = [
+                counter("uwcql_decisions", "Actions served: one for each row.", self._labels, decisions),
+                counter("uwcql_alarms", "Alarms raised.", self._labels, self._alarms),
+                *(histogram.family(self._labels) for histogram in histograms),
+            ]
+            means = self._centre + self._drift * self._deviations
+        drifts = (means - card.calibration.observation_means) / card.observation_deviations
+        about = "The recent mean less the healthy mean, in deviations."
+        named = zip(card.observation_names, drifts.tolist(), strict=True)
+        return families + [
+            gauge("uwcql_observation_drift", about, self._labels | {"dimension": name}, drift) for name, drift in named
+        ]
 
     def _tally(self) -> None:
         if not self._waiting:
@@ -118,6 +123,6 @@ class ModelMetrics(Collector):
             self._q_variance.observe(np.concatenate(variances))
         self._duration.observe(np.repeat(seconds, list(map(len, observations))))
         rows = np.concatenate(observations, dtype=np.float64)
-        offsets = (rows - self._card.calibration.observation_means) / self._card.observation_deviations
+        offsets = (rows - self._centre) / self._deviations
         weight = 1 - (1 - 1 / DRIFT_DECISIONS) ** len(rows)
         self._drift += weight * (offsets.clip(-DRIFT_CAP, DRIFT_CAP).mean(0) - self._drift)

@@ -1,8 +1,9 @@
 """One loaded policy file with its alarm. It decides for rows that have been checked, from any number of streams."""
 
+import hashlib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,16 +17,33 @@ from uwcql.serving.graph import PolicyGraph
 from uwcql.serving.lanes import Lane
 
 
+class Shape(NamedTuple):
+    """What a client's code depends on."""
+
+    observations: int
+    actions: int
+    entries: tuple[str, ...]
+    has_q: bool
+
+    def __str__(self) -> str:
+        entries = f" ({', '.join(self.entries)})" if self.entries else ""
+        critic = "a critic" if self.has_q else "no critic"
+        return f"{self.observations} observations{entries}, {self.actions} actions and {critic}"
+
+
 class Model:
     def __init__(self, path: Path, alarm: AlarmSettings) -> None:
         if not path.is_file():
             raise UwcqlError(f"There is no policy file at {path}. `uwcql export` writes one from a run.")
-        self._graph = PolicyGraph(path.read_bytes(), path)
+        content = path.read_bytes()
+        self._graph, self.version = PolicyGraph(content, path), hashlib.sha256(content).hexdigest()[:12]
         self.card = card = self._graph.card
         self.observation_size, self.action_size = card.observation_size, card.action_size
-        self._outputs = [name for name in OUTPUTS if name not in card.absent_outputs]
-        self._episode_outputs = [*self._outputs[:-1], "episode_uncertainty", "level", "evidence"]
-        self._lacks_q = len(self._outputs) < len(OUTPUTS)
+        self.outputs = [name for name in OUTPUTS if name not in card.absent_outputs]
+        self._episode_outputs = [*self.outputs[:-1], "episode_uncertainty", "level", "evidence"]
+        self._lacks_q = len(self.outputs) < len(OUTPUTS)
+        entries = tuple(f"{'/'.join(field.path)}: {field.size}" for field in card.observation_fields)
+        self.shape = Shape(self.observation_size, self.action_size, entries, not self._lacks_q)
         try:
             self._low, self._high = np.array([card.action_low, card.action_high], np.float32)[:, None]
             self._threshold, self._fallback = alarm.threshold(card.calibration), None
@@ -43,10 +61,10 @@ class Model:
             inputs["proposed_action"] = proposed_actions
         rows = len(observations)
         quiet = np.zeros(rows, np.float32), np.zeros(rows, bool), np.zeros(rows, bool), [()] * rows
-        return Step._make([*self._run(self._outputs, inputs), *quiet])
+        return Step._make([*self._run(self.outputs, inputs), *quiet])
 
-    def step(self, observations: Floats, lanes: Sequence[Lane]) -> Step:
-        """The next step of each row's episode. The lanes change only if it succeeds."""
+    def step(self, observations: Floats, lanes: Sequence[Lane]) -> tuple[Step, int]:
+        """The next step of each row's episode, and how many alarms it raised. The lanes change only if it succeeds."""
         rows = len(lanes)
         memory = b"".join([(lane.last_step or self._no_step) + (lane.evidence or self._no_evidence) for lane in lanes])
         inputs = {"observation": observations, "memory": np.ndarray((rows, len(memory) // (4 * rows)), "f4", memory)}
@@ -57,10 +75,11 @@ class Model:
             uncertainty[first], levels[first], evidence[first] = alone[0][first], 0, 0
         levels /= self._threshold
 
-        alarm, fallback = np.zeros(rows, bool), np.zeros(rows, bool)
+        alarm, fallback, raised = np.zeros(rows, bool), np.zeros(rows, bool), 0
         for row, level in enumerate(levels.tolist()):
             lane = lanes[row]
             if lane.suspects or level > 1:
+                raised += not lane.suspects
                 lane.suspects, alarm[row] = lane.suspects or suspects(evidence[row], self.card), True
                 if self._fallback is not None:
                     actions[row], fallback[row] = self._fallback, True
@@ -69,7 +88,7 @@ class Model:
                 lane.recording.add(lane.last_step, step, bool(lane.suspects))
             lane.last_step, lane.evidence = step, evidence[row].tobytes()
         blamed = [lane.suspects for lane in lanes]
-        return Step(actions, q_value, q_variance, novelty, uncertainty, levels, alarm, fallback, blamed)
+        return Step(actions, q_value, q_variance, novelty, uncertainty, levels, alarm, fallback, blamed), raised
 
     def _run(self, names: list[str], inputs: dict[str, Floats]) -> list[Any]:
         """The Q outputs of a policy that lacks them are None."""

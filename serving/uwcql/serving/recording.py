@@ -54,7 +54,7 @@ class Recorder:
             with staged(self._folder / name) as path:
                 np.savez(path, observations=observations, actions=actions[:-1])  # the last action led nowhere yet
         except OSError as error:
-            logger.error("An episode was not recorded: %s", error)
+            logger.error("episode not recorded", extra={"cause": str(error)})
             failed = True
         with self._lock:
             self._waiting_bytes -= len(steps)

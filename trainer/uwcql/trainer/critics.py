@@ -70,7 +70,8 @@ class Critics(nn.Module):
         # The masks' scale is applied in float32, since bfloat16 would round every unit the same way.
         first = (self._activate(first_products.clone()).unsqueeze(2) * masks[0].unsqueeze(1)).to(first_products.dtype)
         second = self._activate(self.second(first.flatten(1, 2))).view(self.members, -1, samples, self.width)
-        return self._value((second * masks[1].unsqueeze(1)).flatten(1, 2)).view(self.members, -1, samples)
+        # With fixed masks, their product with the output weights is a constant of the exported graph.
+        return (second * (masks[1] * self.output.weight.mT).unsqueeze(1)).sum(-1) + self.output.bias
 
     def draw_masks(self, samples: int, rate: float, generator: torch.Generator) -> Tensor:
         """Dropout masks (2 layers, members, samples, width), scaled to a mean of 1."""

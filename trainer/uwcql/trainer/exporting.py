@@ -128,6 +128,7 @@ def _to_onnx(policy: ServedPolicy, card: ModelCard) -> onnx.ModelProto:
     assert program is not None
     model: onnx.ModelProto = program.model_proto
     graph = model.graph
+    _flatten_weights(graph)
     # An initializer with an input's name is that input's default.
     graph.initializer.extend(
         onnx.numpy_helper.from_array(np.zeros((0, widths[name]), "f4"), name) for name in INPUTS[1:]
@@ -138,6 +139,15 @@ def _to_onnx(policy: ServedPolicy, card: ModelCard) -> onnx.ModelProto:
         del part.metadata_props[:]
     onnx.helper.set_model_props(model, {METADATA_KEY: card_to_json(card)})
     return model
+
+
+def _flatten_weights(graph: onnx.GraphProto) -> None:
+    """Drop the axis of members from weights that have one member: only then does onnxruntime prepare them ahead."""
+    weights = {node.input[1] for node in graph.node if node.op_type == "MatMul"}
+    for tensor in graph.initializer:
+        if tensor.name in weights and len(tensor.dims) == 3 and tensor.dims[0] == 1:
+            del tensor.dims[0]
+    del graph.value_info[:]
 
 
 def check_export(path: Path, policy: ServedPolicy, sample: Sample, channels: int) -> None:

@@ -63,7 +63,8 @@ class ServedPolicy(nn.Module):
         if self.behaviour:
             value = value + self.behaviour(observations, actions) * self.scales.reward_scale
         if self.dropout_samples:
-            return value, masked[..., 1:].var(-1, correction=0).mean(0)
+            samples = masked[..., 1:]
+            return value, (samples - samples.mean(-1, keepdim=True)).square().mean((0, 2))
         return value, plain.var(0, correction=0)
 
 

@@ -1,0 +1,36 @@
+"""Each command parses, calls one library function and prints. Imports wait until then, to keep `--help` quick."""
+
+import logging
+import os
+import signal
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from uwcql.cli.judging import evaluate
+from uwcql.cli.making import calibrate, collect, demo, export, sweep, train
+from uwcql.cli.serving import health, serve
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+for command in (demo, train, export, serve, evaluate, calibrate, collect, sweep, health):
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(version("uwcql"))
+        raise typer.Exit
+
+
+@app.callback()
+def _set_up(
+    version: Annotated[bool, Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Train a policy offline, serve it over gRPC, and get an uncertainty score with every action."""
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # gRPC's own log would repeat our errors
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # stop as for Ctrl-C, cleaning up
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("uwcql").setLevel(logging.INFO)

@@ -1,0 +1,116 @@
+"""The commands that make data, runs and policy files."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from uwcql.cli import display
+from uwcql.cli.failures import explained
+from uwcql.cli.options import EnvOption, EpisodesOption
+from uwcql.protos import defaults
+
+
+@explained("train")
+def demo(steps: Annotated[int, Option(help="How many updates to train for.")] = defaults.DEMO_STEPS) -> None:
+    """Train, export, serve, evaluate and scrape, on the built-in dataset."""
+    from uwcql.trainer.demo import run_demo
+
+    result = run_demo(steps)
+    print(f"\n{display.evaluation_report(result.evaluation)}\n")
+    print(f"The plot of one such episode is {result.plot}\n")
+    print(f"Scraped from the server's /metrics:\n{display.uncertainty_metrics(result.scraped_metrics)}\n")
+    print(display.next_command("serve", result.policy_file))
+
+
+@explained("train")
+def train(
+    dataset: Annotated[
+        str | None, Argument(help="A D4RL file, a Minari folder or a Minari id. Default: the built-in dataset.")
+    ] = None,
+    out: Annotated[Path | None, Option(help=f"The run folder. Default: a new one in ./{defaults.RUNS_FOLDER}.")] = None,
+    env: EnvOption = None,
+    algo: Annotated[
+        str | None, Option(metavar="uwcql|cql|td3bc|fisher-brc|bc", help="UWCQL, the default, or a baseline.")
+    ] = None,
+    preset: Annotated[str | None, Option(metavar="paper", help="UWCQL with its paper's loss and settings.")] = None,
+    steps: Annotated[int | None, Option(help="How many updates to make.")] = None,
+    seed: Annotated[int | None, Option(help="Equal seeds give equal weights on one machine.")] = None,
+    device: Annotated[str | None, Option(metavar="auto|cpu|cuda", help="Where to train.")] = None,
+    config: Annotated[Path | None, Option(help="A TOML file of settings; options override it.")] = None,
+    resume: Annotated[bool, Option("--resume", help="Go on with --out, or with the newest run.")] = False,
+) -> None:
+    """Train a policy on a dataset."""
+    from uwcql.trainer.training import train
+
+    settings = {"env": env, "algo": algo, "preset": preset, "steps": steps, "seed": seed, "device": device}
+    run = train(dataset, out=out, config=config, resume=resume, **settings)
+    print(display.next_command("export", run, *display.env_option(env)))
+
+
+@explained("train")
+def export(
+    run: Annotated[Path | None, Argument(help="A run folder. Default: the newest run.")] = None,
+    out: Annotated[Path, Option(help="The policy file to write.")] = Path(defaults.POLICY_FILE),
+    unfinished: Annotated[bool, Option("--unfinished", help="Accept a run that has steps left.")] = False,
+    env: EnvOption = None,
+) -> None:
+    """Write a run's policy and fault detector to one ONNX file, calibrated and checked."""
+    from uwcql.trainer.exporting import export
+
+    path = export(run, out, unfinished, env)
+    print(f"Wrote {path}. It matches torch in onnxruntime.")
+    print(display.next_command("serve", path))
+
+
+@explained("train")
+def calibrate(
+    policy: Annotated[Path, Argument(help="A policy file.")],
+    dataset: Annotated[str, Argument(help="Healthy episodes: a folder from `serve --record`, or any dataset.")],
+    out: Annotated[
+        Path | None, Option(help=f"The file to write. Default: POLICY{defaults.CALIBRATED_SUFFIX}.onnx.")
+    ] = None,
+) -> None:
+    """Write a copy of a policy file whose uncertainty and alarm fit your deployment."""
+    from uwcql.trainer.calibrating import calibrate
+
+    path = calibrate(policy, dataset, out)
+    print(f"Wrote {path}")
+    print(display.next_command("serve", path))
+
+
+@explained("train")
+def collect(
+    policy: Annotated[str, Argument(help="A policy file, a server's HOST:PORT, or 'random'.")] = defaults.POLICY_FILE,
+    out: Annotated[Path, Option(help="The dataset folder to write.")] = Path(defaults.COLLECTED_DATASET),
+    env: EnvOption = None,
+    episodes: EpisodesOption = defaults.COLLECTED_EPISODES,
+    noise: Annotated[float, Option(help="Gaussian action noise; 1 is half the action range.")] = defaults.ACTION_NOISE,
+    seed: Annotated[int, Option(help="Equal seeds give equal datasets.")] = defaults.SEED,
+) -> None:
+    """Roll a policy, or random actions, into a Minari dataset."""
+    from uwcql.trainer.data.collecting import collect
+
+    folder = collect(policy, out, env, episodes, noise, seed)
+    print(f"Wrote {folder}")
+    print(display.next_command("train", folder, *display.env_option(env)))
+
+
+@explained("all")
+def sweep(
+    plan: Annotated[Path, Argument(help="A TOML file that lists datasets, algorithms and seeds.")],
+    out: Annotated[
+        Path | None, Option(help=f"The folder for runs and tables. Default: ./{defaults.SWEEPS_FOLDER}/PLAN.")
+    ] = None,
+    data: Annotated[Path, Option(help="The folder that the plan's dataset paths start from.")] = Path(),
+    env: EnvOption = None,
+    workers: Annotated[int | None, Option(help="How many local runs at a time. Default: one for each core.")] = None,
+    scheduler: Annotated[str | None, Option(metavar="HOST:PORT", help="Run on this Dask cluster.")] = None,
+) -> None:
+    """Train and score datasets x algorithms x seeds. Run it again to finish what is left."""
+    from uwcql.trainer.sweeps.running import sweep
+
+    result = sweep(plan, out, data=data, env=env, workers=workers, scheduler=scheduler)
+    print(f"{result.table}\nThe table, its CSV and the learning curves are in {result.folder}")
+    result.check_complete()
+    print(display.next_command("export", result.outcomes[0].job.folder))

@@ -1,0 +1,62 @@
+from uwcql.protos import policy_pb2 as _policy_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class PackedTensor(_message.Message):
+    __slots__ = ("shape", "values")
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    values: bytes
+    def __init__(self, shape: _Optional[_Iterable[int]] = ..., values: _Optional[bytes] = ...) -> None: ...
+
+class PackedRequest(_message.Message):
+    __slots__ = ("observation", "lanes", "applied_action", "ended_lanes", "cleared_lanes", "model", "proposed_action")
+    OBSERVATION_FIELD_NUMBER: _ClassVar[int]
+    LANES_FIELD_NUMBER: _ClassVar[int]
+    APPLIED_ACTION_FIELD_NUMBER: _ClassVar[int]
+    ENDED_LANES_FIELD_NUMBER: _ClassVar[int]
+    CLEARED_LANES_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    PROPOSED_ACTION_FIELD_NUMBER: _ClassVar[int]
+    observation: PackedTensor
+    lanes: _containers.RepeatedScalarFieldContainer[int]
+    applied_action: PackedTensor
+    ended_lanes: _containers.RepeatedScalarFieldContainer[int]
+    cleared_lanes: _containers.RepeatedScalarFieldContainer[int]
+    model: str
+    proposed_action: PackedTensor
+    def __init__(self, observation: _Optional[_Union[PackedTensor, _Mapping]] = ..., lanes: _Optional[_Iterable[int]] = ..., applied_action: _Optional[_Union[PackedTensor, _Mapping]] = ..., ended_lanes: _Optional[_Iterable[int]] = ..., cleared_lanes: _Optional[_Iterable[int]] = ..., model: _Optional[str] = ..., proposed_action: _Optional[_Union[PackedTensor, _Mapping]] = ...) -> None: ...
+
+class PackedDecisions(_message.Message):
+    __slots__ = ("action", "q_value", "q_variance", "novelty", "uncertainty", "alarm_level", "alarms")
+    ACTION_FIELD_NUMBER: _ClassVar[int]
+    Q_VALUE_FIELD_NUMBER: _ClassVar[int]
+    Q_VARIANCE_FIELD_NUMBER: _ClassVar[int]
+    NOVELTY_FIELD_NUMBER: _ClassVar[int]
+    UNCERTAINTY_FIELD_NUMBER: _ClassVar[int]
+    ALARM_LEVEL_FIELD_NUMBER: _ClassVar[int]
+    ALARMS_FIELD_NUMBER: _ClassVar[int]
+    action: PackedTensor
+    q_value: bytes
+    q_variance: bytes
+    novelty: bytes
+    uncertainty: bytes
+    alarm_level: bytes
+    alarms: _containers.RepeatedCompositeFieldContainer[_policy_pb2.Alarm]
+    def __init__(self, action: _Optional[_Union[PackedTensor, _Mapping]] = ..., q_value: _Optional[bytes] = ..., q_variance: _Optional[bytes] = ..., novelty: _Optional[bytes] = ..., uncertainty: _Optional[bytes] = ..., alarm_level: _Optional[bytes] = ..., alarms: _Optional[_Iterable[_Union[_policy_pb2.Alarm, _Mapping]]] = ...) -> None: ...
+
+class PackedResponse(_message.Message):
+    __slots__ = ("decisions", "lanes", "model_version")
+    DECISIONS_FIELD_NUMBER: _ClassVar[int]
+    LANES_FIELD_NUMBER: _ClassVar[int]
+    MODEL_VERSION_FIELD_NUMBER: _ClassVar[int]
+    decisions: PackedDecisions
+    lanes: _containers.RepeatedScalarFieldContainer[int]
+    model_version: str
+    def __init__(self, decisions: _Optional[_Union[PackedDecisions, _Mapping]] = ..., lanes: _Optional[_Iterable[int]] = ..., model_version: _Optional[str] = ...) -> None: ...

@@ -1,0 +1,87 @@
+"""Deciding for all the small requests that are waiting in one pass through the model."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from uwcql.client.policy import Step
+from uwcql.client.wire import Replies
+from uwcql.protos.tensors import Floats
+from uwcql.serving.catalog import Served
+from uwcql.serving.lanes import Lane
+from uwcql.serving.model import Model
+
+
+class Job:
+    """One checked request. `lanes` is empty for a call."""
+
+    __slots__ = ("is_batch", "lane_ids", "lanes", "model", "observations", "outcome", "served", "started")
+
+    def __init__(
+        self,
+        served: Served,
+        model: Model,
+        observations: Floats,
+        is_batch: bool,
+        lanes: Sequence[Lane] = (),
+        lane_ids: Sequence[int] = (),
+    ) -> None:
+        self.served, self.model, self.observations, self.is_batch = served, model, observations, is_batch
+        self.lanes, self.lane_ids = lanes, lane_ids
+        self.started = time.perf_counter()
+        self.outcome: bytes | Exception | None = None
+
+
+# The arguments of `Served.count`.
+Counts = tuple[Floats, Step, int, float]
+
+
+def decide(jobs: Sequence[Job]) -> Counts:
+    """Give each its reply. They are all calls or all steps, of one model."""
+    first = jobs[0]
+    observations = first.observations if len(jobs) == 1 else np.concatenate([job.observations for job in jobs])
+    if first.lanes:
+        step, new_alarms = first.model.step(observations, [lane for job in jobs for lane in job.lanes])
+    else:
+        step, new_alarms = first.model.decide(observations), 0
+    replies, start = Replies(step, first.model.version), 0
+    for job in jobs:
+        rows = len(job.observations)
+        job.outcome = replies.encode(start, rows, job.is_batch, job.lane_ids)
+        start += rows
+    return observations, step, new_alarms, time.perf_counter() - first.started
+
+
+class Batcher:
+    """It never waits for more: a batch is what arrived in one turn of the event loop."""
+
+    def __init__(self) -> None:
+        self._waiting: dict[Any, list[Job]] = {}
+
+    async def answer(self, job: Job, is_alone: bool) -> bytes:
+        kind = job.model, not job.lanes
+        self._waiting.setdefault(kind, []).append(job)
+        if not is_alone:
+            await asyncio.sleep(0)  # lets the other requests of this turn join
+        if job.outcome is None:  # the first to go on decides for all
+            _settle(self._waiting.pop(kind))
+        if isinstance(job.outcome, bytes):
+            return job.outcome
+        assert job.outcome
+        raise job.outcome
+
+
+def _settle(jobs: list[Job]) -> None:
+    try:
+        counts = decide(jobs)
+    except Exception as error:
+        if len(jobs) == 1:
+            jobs[0].outcome = error
+        else:  # one row's failure must not become the others'
+            for job in jobs:
+                _settle([job])
+    else:
+        jobs[0].served.count(*counts)

@@ -1,0 +1,73 @@
+"""The metrics listener, and all that a scrape reports."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+
+from prometheus_client import CollectorRegistry, ProcessCollector, start_http_server
+from prometheus_client.core import Metric
+from prometheus_client.registry import Collector
+
+from uwcql.protos.errors import UwcqlError
+from uwcql.serving.access import join, resolve
+from uwcql.serving.catalog import Catalog, Served
+from uwcql.serving.gate import Gate
+from uwcql.serving.metrics import counter, gauge
+
+# These exist from the start, so that `rate` sees the first of each.
+ERROR_CODES = ("INVALID_ARGUMENT", "RESOURCE_EXHAUSTED", "INTERNAL")
+MODELLESS_ERROR_CODES = (*ERROR_CODES, "NOT_FOUND", "UNAUTHENTICATED", "UNAVAILABLE")
+
+
+class _ServerMetrics(Collector):
+    def __init__(self, catalog: Catalog, gate: Gate) -> None:
+        self._catalog, self._gate = catalog, gate
+
+    def collect(self) -> list[Metric]:
+        merged: dict[str, Metric] = {}
+        for family in self._families():
+            if merged.setdefault(family.name, family) is not family:
+                merged[family.name].samples += family.samples
+        return list(merged.values())
+
+    def _families(self) -> Iterator[Metric]:
+        errors = {("", code): 0 for code in MODELLESS_ERROR_CODES}
+        errors |= {(served.name, code): 0 for served in self._catalog for code in ERROR_CODES}
+        for (model, code), count in (errors | dict(self._gate.errors)).items():
+            yield counter("uwcql_errors", "Requests refused or failed.", {"model": model, "code": code}, count)
+        yield gauge("uwcql_open_episodes", "Streams that are open.", {}, self._gate.open_episodes)
+        for served in self._catalog:
+            yield from _model_families(served)
+
+
+def _model_families(served: Served) -> Iterator[Metric]:
+    labels = {"model": served.name}
+    yield from served.metrics.families(served.file.model.card)
+    for role, file in (("served", served.file), ("shadow", served.shadow_file)):
+        if file:
+            card = file.model.card
+            about = {"algorithm": card.training.algorithm, "dataset": card.dataset.name, "env_id": card.environment.id}
+            about |= {"uwcql_version": card.uwcql_version, "version": file.model.version}
+            name = "uwcql_model_info" if role == "served" else "uwcql_shadow_info"
+            yield gauge(name, "The version that new requests get.", labels | about, 1)
+            for outcome, count in file.reloads.items():
+                yield counter("uwcql_reloads", "Changes of a file.", labels | {"role": role, "outcome": outcome}, count)
+    if served.shadow:
+        yield from served.shadow.families()
+    if served.recorder:
+        yield counter("uwcql_recordings_lost", "Episodes that could not be saved.", labels, served.recorder.lost)
+
+
+def start_metrics(catalog: Catalog, gate: Gate, host: str, port: int, stack: ExitStack) -> str:
+    """Returns their URL. Closing `stack` stops the listener."""
+    registry, host = CollectorRegistry(), resolve(host)
+    registry.register(_ServerMetrics(catalog, gate))
+    ProcessCollector(registry=registry)
+    try:
+        server, _ = start_http_server(port, addr=host, registry=registry)
+    except OSError as error:
+        raise UwcqlError(
+            f"Cannot serve metrics on {join(host, port)}: {error.strerror}. Choose another --metrics-port."
+        ) from None
+    stack.callback(server.server_close)
+    stack.callback(server.shutdown)
+    return f"http://{join(host, server.server_port)}/metrics"

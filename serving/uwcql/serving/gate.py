@@ -1,0 +1,91 @@
+"""What every front end shares: limits on open work, threads for large requests, and one map from errors to statuses."""
+
+import asyncio
+import logging
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import grpc
+from google.protobuf.message import DecodeError
+
+from uwcql.protos import defaults
+from uwcql.protos.errors import SHUTTING_DOWN, PolicyError
+
+logger = logging.getLogger(__name__)
+
+# Up to this many rows are decided on the event loop, where they take a millisecond at most and
+# need no hand-off between threads. Larger requests go to a worker, so that they stall no one.
+INLINE_ROWS = 32
+# Enough that a few huge requests leave threads for the merely large.
+WORKERS = 8
+
+Context = grpc.aio.ServicerContext[bytes, bytes]
+Result = TypeVar("Result")
+
+
+@dataclass(slots=True)
+class Call:
+    """A handler sets `model` once it knows which, for the count of errors."""
+
+    context: Context
+    model: str = ""
+
+
+Handler = Callable[[Any, Call], Awaitable[bytes | None]]
+
+
+class Gate:
+    """Used by the event loop alone."""
+
+    def __init__(self, workers: ThreadPoolExecutor) -> None:
+        self._workers, self._large_requests = workers, 0
+        self.open_episodes = self.open_lanes = 0
+        self.is_draining = False
+        self.errors: Counter[tuple[str, str]] = Counter()
+
+    def admit_episode(self) -> None:
+        if self.is_draining:
+            raise PolicyError(SHUTTING_DOWN, "UNAVAILABLE")
+        if self.open_episodes >= defaults.MAX_OPEN_EPISODES:
+            raise PolicyError(f"The server has its limit of {self.open_episodes} open episodes.", "RESOURCE_EXHAUSTED")
+        self.open_episodes += 1
+
+    async def run(self, rows: int, work: Callable[[], Result]) -> Result:
+        """A large request holds its place until its work is done, even if its client leaves first."""
+        if rows <= INLINE_ROWS:
+            return work()
+        if self._large_requests >= defaults.MAX_LARGE_REQUESTS:
+            raise PolicyError(f"The server is busy with {self._large_requests} large requests.", "RESOURCE_EXHAUSTED")
+        self._large_requests += 1
+        running = asyncio.get_running_loop().run_in_executor(self._workers, work)
+        try:
+            return await asyncio.shield(running)
+        except asyncio.CancelledError:
+            await asyncio.gather(running, return_exceptions=True)
+            raise
+        finally:
+            self._large_requests -= 1
+
+    def guarded(self, handler: Handler) -> Callable[[Any, Context], Awaitable[bytes | None]]:
+        """Handlers take bytes, so that a message which does not parse is refused like any other bad input."""
+
+        async def guarded(request: Any, context: Context) -> bytes | None:
+            call = Call(context)
+            try:
+                return await handler(request, call)
+            except PolicyError as error:
+                code, message = error.code, str(error)
+            except DecodeError:
+                code, message = "INVALID_ARGUMENT", "The request is not a valid message for this method."
+            except grpc.aio.BaseError:
+                return None  # the client left while its reply was being written
+            except Exception:
+                logger.exception("request failed", extra={"model": call.model})
+                code, message = "INTERNAL", "The server failed; its log has the cause."
+            self.errors[call.model, code] += 1
+            return await context.abort(grpc.StatusCode[code], message)
+
+        return guarded

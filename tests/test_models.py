@@ -1,0 +1,162 @@
+"""Several models, reloading, shadows and batching."""
+
+import asyncio
+import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import metric, point_arrays, refusal, serving, uwcql, wait_for
+from numpy.testing import assert_allclose
+
+from uwcql.client import AsyncPolicyClient, PolicyClient, PolicyError
+from uwcql.protos import defaults
+from uwcql.protos.errors import UwcqlError
+from uwcql.serving import LocalPolicy, PolicyServer, catalog
+from uwcql.serving.model import Model
+
+ROW = [1100.0, 7.0]
+FREE = {"port": 0, "metrics_port": 0, "grace": 0}
+
+
+def replace(path, source):
+    Path(shutil.copy(source, "next")).replace(path)
+
+
+def test_models_are_named_after_their_files_or_as_asked(point_policy, hopper_policy):
+    with serving(point_policy, f"robot={hopper_policy}") as server:
+        with PolicyClient(server.address) as first, PolicyClient(server.address, model="robot") as robot:
+            assert (first.info().name, first.info().names, robot.card.action_size) == ("point", ["point", "robot"], 3)
+            assert robot.episode().act(np.zeros(11)).action.shape == (3,)
+        with PolicyClient(server.address, model="absent") as client:
+            assert refusal(client.act, ROW) == ("NOT_FOUND", "There is no model 'absent'. The server has point, robot.")
+        assert "Hopper-v5" in uwcql("evaluate", server.address, "--model", "robot", "--episodes", 1).stdout
+        assert metric(server.metrics_url, "uwcql_decisions_total", model="point") == 0
+        assert metric(server.metrics_url, "uwcql_errors_total", model="", code="NOT_FOUND") == 1
+    with pytest.raises(UwcqlError, match="Two models are called 'point'"):
+        PolicyServer([point_policy, point_policy], **FREE)
+
+
+def test_a_bad_file_is_refused_and_the_old_one_goes_on(point_policy, other_point_policy, hopper_policy, caplog):
+    path, good = Path(shutil.copy(point_policy, "arm.onnx")), other_point_policy.read_bytes()
+    with PolicyServer(path, **FREE) as server, PolicyClient(server.address) as client:
+        old = client.act(ROW).action
+        for count, content in enumerate([b"", good[: len(good) // 2], good[:-20], hopper_policy.read_bytes(), None], 1):
+            path.unlink() if content is None else path.write_bytes(content)
+            wait_for(lambda count=count: metric(server.metrics_url, "uwcql_reloads_total", outcome="refused") == count)
+            assert client.act(ROW).action == old
+        path.write_bytes(good)
+        wait_for(lambda: client.act(ROW).action != old)
+        assert metric(server.metrics_url, "uwcql_model_info", version=client.info().version) == 1
+    causes = [record.cause for record in caplog.records if record.message == "reload refused"]
+    assert "has 11 observations, 3 actions and a critic, and its clients expect 2 observations" in causes[3]
+
+
+def test_100_reloads_under_load_fail_and_mix_no_step(point_policy, other_point_policy, monkeypatch):
+    monkeypatch.setattr(catalog, "POLL_SECONDS", 0.005)
+    policies = [LocalPolicy(path) for path in (point_policy, other_point_policy)]
+    actions = {policy.model.version: policy.act(ROW).action[0] for policy in policies}
+    assert np.ptp(list(actions.values())) > 1
+    done, path = threading.Event(), shutil.copy(point_policy, "arm.onnx")
+
+    def run_episodes(client):
+        seen = []
+        while not done.is_set():
+            with client.episode() as episode:
+                steps = [episode.act(ROW).action[0] for _ in range(100)]
+                assert_allclose(steps, actions[episode.model_version], atol=1e-3)
+                seen.append(episode.model_version)
+        return seen
+
+    with PolicyServer(path, **FREE) as server, PolicyClient(server.address) as client, ThreadPoolExecutor(3) as pool:
+        running = [pool.submit(run_episodes, client) for _ in range(3)]
+        try:
+            with client.episode() as longest:
+                longest.act(ROW)
+                for count in range(1, 101):
+                    replace(path, (point_policy, other_point_policy)[count % 2])
+                    wait_for(lambda count=count: client.info().version == policies[count % 2].model.version)
+                    assert longest.act(ROW).action[0] == pytest.approx(policies[0].act(ROW).action[0], abs=1e-3)
+        finally:
+            done.set()
+        assert {version for each in running for version in each.result()} == set(actions)
+        assert metric(server.metrics_url, "uwcql_reloads_total", outcome="loaded") == 100
+
+
+def test_a_shadow_reaches_prometheus_and_not_the_client(point_policy, other_point_policy, hopper_policy):
+    rows = point_arrays(episodes=5)["observations"]
+    served, shadowed = (LocalPolicy(path).act(rows) for path in (point_policy, other_point_policy))
+    with (
+        PolicyServer(point_policy, shadow=other_point_policy, **FREE) as server,
+        PolicyClient(server.address) as client,
+    ):
+        assert_allclose(client.act(rows).action, served.action)
+        wait_for(lambda: metric(server.metrics_url, "uwcql_shadow_uncertainty_count", model="point") == 100)
+        gaps = np.abs(served.action - shadowed.action) / 50
+        assert metric(server.metrics_url, "uwcql_shadow_disagreement_sum") == pytest.approx(gaps.sum(), rel=1e-4)
+        assert metric(server.metrics_url, "uwcql_shadow_uncertainty_sum") == pytest.approx(
+            shadowed.uncertainty.sum(), rel=1e-3
+        )
+    with pytest.raises(UwcqlError, match=r"The shadow .* has 11 observations"):
+        PolicyServer(point_policy, shadow=hopper_policy, **FREE)
+
+
+def test_streams_share_batches_and_one_failure_stays_its_own(server, point_policy, monkeypatch):
+    sizes, step = [], Model.step
+
+    def fussy_step(model, observations, lanes):
+        sizes.append(len(lanes))
+        if (observations == 666).any():
+            raise RuntimeError("a secret")
+        return step(model, observations, lanes)
+
+    async def run(client, rows):
+        async with client.episode() as episode:
+            return [await episode.act(row) for row in rows]
+
+    async def run_all(episodes):
+        async with AsyncPolicyClient(server.address) as client:
+            return await asyncio.gather(*(run(client, rows) for rows in episodes), return_exceptions=True)
+
+    episodes = point_arrays(episodes=30)["observations"].reshape(30, 20, 2)
+    episodes[0, 10, 0] = 666
+    monkeypatch.setattr(Model, "step", fussy_step)
+    failure, *results = asyncio.run(run_all(episodes))
+    assert max(sizes) > 1
+    assert (type(failure), failure.code, "secret" in str(failure)) == (PolicyError, "INTERNAL", False)
+    local = LocalPolicy(point_policy)
+    for rows, steps in zip(episodes[1:], results, strict=True):
+        alone = local.episode()
+        assert_allclose([each.alarm_level for each in steps], [alone.act(row).alarm_level for row in rows], 1e-2, 1e-3)
+
+
+def test_stuck_large_requests_stall_no_one_and_are_limited(server, client, monkeypatch):
+    release, entered, decide = threading.Event(), threading.Semaphore(0), Model.decide
+
+    def slow_decide(model, observations, *proposals):
+        if len(observations) > 100:
+            entered.release()
+            release.wait(30)
+        return decide(model, observations, *proposals)
+
+    monkeypatch.setattr(Model, "decide", slow_decide)
+    monkeypatch.setattr(defaults, "MAX_LARGE_REQUESTS", 2)
+    with ThreadPoolExecutor(2) as pool:
+        stuck = [pool.submit(client.act, [ROW] * 200) for _ in range(2)]
+        assert all(entered.acquire(timeout=10) for _ in stuck)
+        assert refusal(client.act, [ROW] * 200)[0] == "RESOURCE_EXHAUSTED"
+        client.check_health()
+        assert client.episode().act(ROW).action == client.act(ROW).action
+        assert metric(server.metrics_url, "uwcql_decisions_total") == 2
+        release.set()
+        assert [len(each.result().action) for each in stuck] == [200, 200]
+
+
+def test_lanes_are_limited_across_streams(client, monkeypatch):
+    monkeypatch.setattr(defaults, "MAX_SERVER_LANES", 5)
+    with client.episode() as first, client.episode() as second:
+        first.act([ROW] * 3)
+        assert refusal(second.act, [ROW] * 3)[0] == "RESOURCE_EXHAUSTED"
+        first.act([ROW] * 3)
