@@ -49,6 +49,7 @@ benchmark: $(READY) .venv-peers/.installed
 .venv-triton/.installed: PEER = nvidia-pytriton==0.7.0
 .venv-mlserver/.installed .venv-triton/.installed: constraints.txt
 	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --upgrade pip  # older ones cannot resolve MLServer
 	$(@D)/bin/python -m pip install --quiet $(PEER) $$(grep '^onnxruntime==' constraints.txt)
 	touch $@
 

@@ -9,6 +9,7 @@ simulator. All that it has done is kept in FOLDER, so a second call goes on from
 import json
 import sys
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -24,6 +25,7 @@ from uwcql.evaluator.rollout import unwrapped
 from uwcql.evaluator.statistics import auroc
 from uwcql.evaluator.watching import STEPS_BEFORE_FALL, watch
 from uwcql.serving import LocalPolicy, PolicyServer
+from uwcql.serving.alarm import AlarmSettings
 from uwcql.trainer import calibrate, export, load_dataset, train
 
 # No tuning has used these episodes.
@@ -62,6 +64,15 @@ def false_alarm_share(episodes):
     return float(np.mean([is_false(episode) for episode in episodes]))
 
 
+def at_looser_rate(episodes, card):
+    """The same episodes, as if the false-alarm rate had been 5%."""
+    threshold = AlarmSettings(0.05).threshold(card.calibration) / AlarmSettings().threshold(card.calibration)
+    return [
+        replace(each, alarm_step=next(iter(np.flatnonzero(each.alarm_level > threshold)), None), suspects=("",))
+        for each in episodes
+    ]
+
+
 def measure(root, dataset):
     folder = root / Path(dataset).stem
     if (result_file := folder / "result.json").exists():
@@ -92,6 +103,7 @@ def measure(root, dataset):
         "task": card.environment.id,
         "healthy": {
             "false alarms": false_alarm_share(healthy),
+            "false alarms at 5%": false_alarm_share(at_looser_rate(healthy, card)),
             "steps above 0.99": float(np.mean(calm > 0.99)),
             "falls": len(falls),
             "falls foreseen": len(warnings),
@@ -107,6 +119,9 @@ def measure(root, dataset):
         result["faults"][kind] = {
             **{name: auroc(*pair) for name, *pair in zip(SCORES, healthy_scores, scores, strict=True)},
             "alarm within 50": report.prompt_alarm_share,
+            "the same at 5%": fault_report(
+                spec, healthy, at_looser_rate(faulty, card), card.reference_returns
+            ).prompt_alarm_share,
             "alarm at all": report.alarm_share,
             "median delay": report.median_delay,
             "score lost": report.score_lost,
@@ -135,7 +150,7 @@ def cell(name, value):
         return "-"
     if name in SCORES:
         return f"{value:.2f}"
-    if "alarm" in name or "motor" in name or "above" in name:
+    if any(word in name for word in ("alarm", "motor", "above", "%")):
         return f"{value:.1%}".replace(".0%", "%")
     return f"{value:.0f}"
 

@@ -246,3 +246,14 @@ def test_calibrate_names_its_mistakes(point_policy, hopper_policy, point_file):
     ]:
         with pytest.raises(UwcqlError, match=cause):
             calibrate(*arguments)
+
+
+def test_sends_are_answered_in_order(open_episode, point_policy):
+    episode, rows = open_episode(), [[1100, 7], [900, 7], [1010, 7]]
+    for lane, row in enumerate(rows):
+        episode.send(row, [lane])
+    with pytest.raises(PolicyError, match="has had no `receive`"):
+        episode.act(rows[0])
+    assert_array_equal([episode.receive().action for _ in rows], LocalPolicy(point_policy).act(rows).action)
+    with pytest.raises(PolicyError, match="nothing to receive"):
+        episode.receive()

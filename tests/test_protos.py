@@ -53,6 +53,6 @@ def test_any_part_of_a_batch_reaches_both_kinds_of_reader(alarms, start, is_batc
     expected = step.row(slice(start, None) if is_batch else start)
     assert_equal(tuple(read_reply(reply)), tuple(expected))
     public = policy_pb2.EpisodeResponse.FromString(reply)
-    assert (public.model_version, public.decisions.action.shape) == ("abc", list(expected.action.shape))
+    assert (public.model_version, public.decisions.action.shape) == ("abc", list(expected.action.shape) * is_batch)
     assert public.decisions.action.values == expected.action.ravel().tolist()
     assert public.decisions.uncertainty == expected.uncertainty.ravel().tolist()

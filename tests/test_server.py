@@ -18,7 +18,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 from helpers import free_port, metric, point_arrays, refusal, serving, uwcql, wait_for
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from numpy.testing import assert_allclose, assert_equal
+from numpy.testing import assert_array_equal, assert_equal
 
 from uwcql.client import PolicyClient, PolicyError
 from uwcql.client.protocol import CHANNEL_OPTIONS
@@ -159,7 +159,7 @@ def test_concurrent_clients_get_their_own_answers(client, point_policy):
     local = LocalPolicy(point_policy)
     with ThreadPoolExecutor(6) as pool:
         served = np.concatenate(list(pool.map(run, np.split(ROWS, 6))))
-    assert_allclose(served, [local.act(row).action for row in ROWS], atol=1e-3)  # a batch rounds differently
+    assert_array_equal(served, [local.act(row).action for row in ROWS])
 
 
 def test_health_and_a_call_made_through_reflection(channel):
@@ -173,7 +173,7 @@ def test_health_and_a_call_made_through_reflection(channel):
         '{"observation": {"values": [1100, 7]}}', message_factory.GetMessageClass(method.input_type)()
     )
     reply = channel.unary_unary("/uwcql.v1.PolicyService/Act")(request.SerializeToString())
-    assert message_factory.GetMessageClass(method.output_type).FromString(reply).decisions.action.shape == [1]
+    assert message_factory.GetMessageClass(method.output_type).FromString(reply).decisions.action.values[0] < 50
 
 
 def test_metrics_count_decisions(server, client):
@@ -258,3 +258,9 @@ def test_the_server_is_idle_when_idle(point_policy):
         before = metric(process.metrics_url, "process_cpu_seconds_total")
         time.sleep(2)
         assert metric(process.metrics_url, "process_cpu_seconds_total") - before < 0.2
+
+
+def test_floats_written_one_by_one_are_read_too(channel, client):
+    tensor = b"".join(b"\x15" + np.float32(value).tobytes() for value in ROW)
+    reply = channel.unary_unary("/uwcql.v1.PolicyService/Act")(bytes([0x0A, len(tensor)]) + tensor)
+    assert policy_pb2.ActResponse.FromString(reply).decisions.action.values == client.act(ROW).action.tolist()

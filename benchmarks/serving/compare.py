@@ -8,6 +8,7 @@ graph: they keep no memory of an episode, raise no alarm and check nothing.
 
 import argparse
 import asyncio
+import copy
 import time
 from collections import defaultdict
 from contextlib import ExitStack, contextmanager
@@ -16,7 +17,7 @@ from pathlib import Path
 import grpc
 import numpy as np
 import uvloop
-from contenders import Echo, MLServer, Triton, Uwcql
+from contenders import Bare, Echo, MLServer, Triton, Uwcql
 
 from uwcql.client import PolicyClient
 from uwcql.client.policy import OUTPUTS
@@ -27,7 +28,9 @@ from uwcql.protos.card import evidence_size
 from uwcql.serving import LocalPolicy
 from uwcql.serving.graph import onnxruntime, open_session
 
-ROUNDS = 6
+ROUNDS = 5
+# Streams, and the steps of each.
+LOADS = ((16, 250), (256, 20))
 
 
 def in_turns(ways, inputs):
@@ -66,7 +69,11 @@ def decisions_per_cpu_second(server, observations, streams, steps):
             await asyncio.gather(*(episode(channel.stream_stream(server.stream_method)()) for _ in range(streams)))
 
     before = server.cpu_seconds()
-    uvloop.run(run())
+    try:
+        uvloop.run(run())
+    except grpc.RpcError as error:
+        print(f"{server.name} failed under {streams} streams: {error.details()}")
+        return np.nan
     return streams * len(requests) / (server.cpu_seconds() - before)
 
 
@@ -124,10 +131,10 @@ def ten_episodes(server, policy):
 def memory_over_a_million(server, observations):
     sizes = []
     with PolicyClient(server.address) as client:
-        for _ in range(1_000_000 // (20 * len(observations)) + 1):
+        for _ in range(1_000_000 // (100 * len(observations)) + 1):
             with client.episode() as episode:
                 for row in observations:
-                    episode.act(np.tile(row, (20, 1)))
+                    episode.act(np.tile(row, (100, 1)))
             sizes.append(server.megabytes())
     print(f"Memory over a million decisions: from {sizes[0]:.1f} to {sizes[-1]:.1f} MB.")
 
@@ -148,6 +155,7 @@ def main():
     with ExitStack() as stack:
         contenders = [
             Echo(),
+            Bare(),
             Uwcql(),
             MLServer(options.mlserver),
             *(Triton(options.triton, each) for each in (False, True)),
@@ -157,18 +165,19 @@ def main():
         called = in_turns({name: server.calls for name, server in servers.items()}, observations[:300])
         megabytes = {name: server.megabytes() for name, server in servers.items()}
         batched = in_turns({name: server.calls for name, server in servers.items()} | batch_ways, batches)
-        rates = defaultdict(list)
+        rates, starts = defaultdict(list), defaultdict(list)
         for _ in range(3):
             for name, server in servers.items():
-                rates[name].append(
-                    [decisions_per_cpu_second(server, observations, *load) for load in ((16, 400), (256, 40))]
-                )
+                with copy.copy(server).running(options.policy, observations[0]) as fresh:  # a peer may not survive it
+                    rates[name].append([decisions_per_cpu_second(fresh, observations, *load) for load in LOADS])
+                starts[name].append(fresh.start_seconds)
 
         print(
-            "\n| server | stream, p50 / p99 µs | above the floor | call, p50 | 256 rows, ms | decisions a CPU second, 16 / 256 streams | start, s | MB |"
+            "\n| server | stream, p50 / p99 µs | above the floor | call, p50 | 256 rows, ms "
+            "| decisions a CPU second, 16 / 256 streams | start, s | MB |"
         )
         print("|---" * 8 + "|")
-        for name, server in servers.items():
+        for name in servers:
             own_work = model["onnxruntime with memory" if name == Uwcql.name else "onnxruntime"][0]
             above = "" if name == Echo.name else f"{streamed[name][0] - streamed[Echo.name][0] - own_work:.0f}"
             cells = [
@@ -179,8 +188,8 @@ def main():
                 f"{batched[name][0] / 1000:.1f}",
             ]
             cells += [
-                "{:,.0f} / {:,.0f}".format(*np.median(rates[name], axis=0)),
-                f"{server.start_seconds:.2f}",
+                "{:,.0f} / {:,.0f}".format(*np.nanmedian(rates[name], axis=0)),
+                f"{np.median(starts[name]):.2f}",
                 f"{megabytes[name]:.0f}",
             ]
             print(f"| {' | '.join(cells)} |")

@@ -47,9 +47,9 @@ class Echo:
 
     @contextmanager
     def running(self, policy, row):
-        self.policy, port = policy.resolve(), free_port()
+        self.policy, self.row_size, port = policy.resolve(), len(row), free_port()
         self.address = f"127.0.0.1:{port}"
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w+") as log:
             command, variables = self.command(Path(folder), port)
             variables = (
                 os.environ
@@ -58,18 +58,18 @@ class Echo:
             )
             started = time.perf_counter()
             with subprocess.Popen(
-                list(map(str, command)), env=variables, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+                list(map(str, command)), env=variables, cwd=folder, stdout=log, stderr=log
             ) as process:
                 self._process = psutil.Process(process.pid)
                 try:
                     while not self._answers(port, row):
-                        assert process.poll() is None, f"{self.name} did not start"
+                        is_starting = process.poll() is None and time.perf_counter() < started + 30
+                        assert is_starting, f"{self.name} did not start: {Path(log.name).read_text()}"
                         time.sleep(0.005)
                     self.start_seconds = time.perf_counter() - started
                     yield self
                 finally:
-                    for each in self._family():
-                        each.kill()
+                    process.terminate()
 
     def cpu_seconds(self):
         return sum(sum(each.cpu_times()[:2]) for each in self._family())
@@ -109,6 +109,13 @@ class Echo:
 
     def _family(self):
         return [*self._process.children(recursive=True), self._process]
+
+
+class Bare(Echo):
+    name = "grpcio echo that runs the model"
+
+    def command(self, folder, port):
+        return [sys.executable, HERE / "echo_server.py", port, self.row_size], {}
 
 
 class Uwcql(Echo):
@@ -168,10 +175,14 @@ class Triton(Peer):
 
     def command(self, folder, port):
         [packages] = self.environment.glob("lib/python*/site-packages")
-        server, model = packages / "pytriton/tritonserver", folder / "policy"
+        server, model = packages / "pytriton/tritonserver", folder / "models/policy"
         (model / "1").mkdir(parents=True)
         shutil.copy(HERE / "triton_model.py", model / "1/model.py")
-        shutil.copy(server / f"python_backend_stubs/{sysconfig.get_python_version()}/triton_python_backend_stub", model)
+        shutil.copy(HERE / "peer_session.py", model / "1")
+        backend = shutil.copytree(server / "backends", folder / "backends") / "python"
+        shutil.copy(
+            server / f"python_backend_stubs/{sysconfig.get_python_version()}/triton_python_backend_stub", backend
+        )
         scores = "".join(
             f'output {{name: "{name}" data_type: TYPE_FP32 dims: 1 reshape {{}}}}\n' for name in OUTPUTS[1:]
         )
@@ -180,12 +191,12 @@ class Triton(Peer):
             'input {name: "observation" data_type: TYPE_FP32 dims: -1}\n'
             f'output {{name: "action" data_type: TYPE_FP32 dims: -1}}\n{scores}{"dynamic_batching {}" * self._batches}'
         )
-        options = [f"--model-repository={folder}", f"--backend-directory={server}/backends", f"--grpc-port={port}"]
+        options = [f"--model-repository={model.parent}", f"--backend-directory={backend.parent}", f"--grpc-port={port}"]
         options += ["--grpc-address=127.0.0.1", "--allow-http=false", "--allow-metrics=false"]
         libraries = f"{sysconfig.get_config_var('LIBDIR')}:{packages}/nvidia_pytriton.libs"
         return [server / "bin/tritonserver", *options], {
             "LD_LIBRARY_PATH": libraries,
-            "PYTHONPATH": f"{HERE}:{packages}",
+            "PATH": f"{self.environment}/bin:{os.environ['PATH']}",
         }
 
     def unwrap(self, streamed_reply):

@@ -13,7 +13,7 @@ _session = onnxruntime.InferenceSession(os.environ["POLICY"], _options, provider
 
 
 def decide(rows):
-    if len(rows) <= 16:
+    if len(rows) <= 32:
         return _session.run(OUTPUTS, {"observation": rows})
-    passes = [decide(rows[start : start + 16]) for start in range(0, len(rows), 16)]
+    passes = [decide(rows[start : start + 32]) for start in range(0, len(rows), 32)]
     return [np.concatenate(parts) for parts in zip(*passes, strict=True)]

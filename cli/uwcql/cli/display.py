@@ -37,8 +37,7 @@ def evaluation_report(result: Evaluation) -> str:
             f"normalized score  {score}",
             f"uncertainty       mean {result.mean_uncertainty:.2f}; "
             f"{result.high_uncertainty_share:.1%} of steps above {HIGH_UNCERTAINTY}",
-            f"latency           p50 {result.latency_p50_ms:.2f} ms, p99 {result.latency_p99_ms:.2f} ms "
-            "for one step of all running episodes",
+            f"latency           p50 {result.latency_p50_ms:.2f} ms, p99 {result.latency_p99_ms:.2f} ms for one request",
             f"alarms            in {result.alarm_share:.0%} of the episodes",
             *(_fault_lines(result.fault) if result.fault else ()),
         ]

@@ -29,7 +29,7 @@ HIGH_UNCERTAINTY = 0.99
 
 @dataclass(frozen=True)
 class Evaluation:
-    """Intervals are 95% ones. Latency is that of one request, which holds a row for each running episode.
+    """Intervals are 95% ones. Latency is that of one request, which holds a row for several episodes.
 
     All but `fault` is of the episodes without it.
     """

@@ -2,7 +2,8 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,8 +17,9 @@ from uwcql.protos.tensors import Floats
 
 MAX_LANES = 32
 
-# Takes a row of observations for each running episode, and those episodes' numbers; returns their actions.
-ChooseActions = Callable[[Floats, list[int]], Floats]
+# Takes a row of observations for each running episode, and those episodes' numbers; returns their actions,
+# or a function that waits for them. Such functions are called in the order that they were returned.
+ChooseActions = Callable[[Floats, list[int]], Floats | Callable[[], Floats]]
 Wrap = Callable[[Env], Env]
 
 
@@ -42,28 +44,41 @@ class Trajectory:
 
 
 def roll_out(
-    environment: Environment, seeds: Sequence[int], choose: ChooseActions, wrap: Wrap = unwrapped
+    environment: Environment, seeds: Sequence[int], choose: ChooseActions, wrap: Wrap = unwrapped, groups: int = 1
 ) -> Iterator[Trajectory]:
-    """Yield one episode for each seed, in order. Up to `MAX_LANES` step together, with one `choose` for all."""
+    """Yield one episode for each seed, in order. Up to `MAX_LANES` step together, with one `choose` for each group.
+
+    With two groups, one is simulated while the other's actions are on their way.
+    """
     envs = [wrap(make_environment(environment)) for _ in seeds[:MAX_LANES]]
     try:
         for first in range(0, len(seeds), MAX_LANES):
-            yield from _step_together(envs, seeds[first : first + MAX_LANES], first, choose)
+            yield from _step_together(envs, seeds[first : first + MAX_LANES], first, choose, groups)
     finally:
         for env in envs:
             env.close()
 
 
-def _step_together(envs: list[Env], seeds: Sequence[int], first_lane: int, choose: ChooseActions) -> list[Trajectory]:
+def _step_together(
+    envs: list[Env], seeds: Sequence[int], first_lane: int, choose: ChooseActions, groups: int
+) -> list[Trajectory]:
     _, fields = observation_layout(envs[0].observation_space)
     space = continuous_actions(envs[0].action_space)
     # Observations are copied because an environment may return the same buffer at every step.
     keep = copy.deepcopy if fields else np.array
     episodes = [Trajectory(seed, [keep(env.reset(seed=seed)[0])]) for env, seed in zip(envs, seeds, strict=False)]
-    running = list(range(len(episodes)))
-    while running:
-        observations = np.array([flatten_observation(episodes[i].observations[-1], fields) for i in running])
-        actions = choose(observations, [first_lane + i for i in running])
+    asked: deque[tuple[list[int], Floats | Callable[[], Floats]]] = deque()
+
+    def ask(lanes: Iterable[int]) -> None:
+        if running := [i for i in lanes if not (episodes[i].terminated or episodes[i].truncated)]:
+            observations = np.array([flatten_observation(episodes[i].observations[-1], fields) for i in running])
+            asked.append((running, choose(observations, [first_lane + i for i in running])))
+
+    for group in range(groups):
+        ask(range(group, len(episodes), groups))
+    while asked:
+        running, answer = asked.popleft()
+        actions = answer() if callable(answer) else answer
         # MuJoCo takes a NaN without complaint, and charges an out-of-range action its full control cost.
         if not np.isfinite(actions).all():
             raise UwcqlError("The policy gave an action that is not finite.")
@@ -74,5 +89,5 @@ def _step_together(envs: list[Env], seeds: Sequence[int], first_lane: int, choos
             episode.observations.append(keep(observation))
             episode.actions.append(action)
             episode.rewards.append(float(reward))
-        running = [i for i in running if not (episodes[i].terminated or episodes[i].truncated)]
+        ask(running)
     return episodes

@@ -1,19 +1,21 @@
 """Running episodes on a policy's stream, and keeping what it said at each step."""
 
 import time
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from uwcql.client import Policy
+from uwcql.client import Episode, Policy, PolicyClient, Step
 from uwcql.evaluator.rollout import Wrap, roll_out, unwrapped
 from uwcql.protos.policy_pb2 import Environment
 from uwcql.protos.tensors import Floats
 
 # These lead to a fall, so they are not healthy, and an alarm in them is not a false one.
 STEPS_BEFORE_FALL = 50
+# A request can be timed only if nothing overlaps it, so most are not.
+TIMED_EVERY = 19
 
 
 @dataclass(frozen=True)
@@ -39,28 +41,49 @@ def watch(
     wrap: Wrap = unwrapped,
     latencies: list[float] | None = None,
 ) -> Iterator[Watched]:
-    """One for each seed, in order. Each request's seconds are added to `latencies`."""
-    scores: defaultdict[int, list[tuple[float, float]]] = defaultdict(list)
-    alarms: dict[int, tuple[int, tuple[str, ...]]] = {}
-
+    """One for each seed, in order. The seconds of a sample of the requests are added to `latencies`."""
     with policy.episode() as stream:
-
-        def choose(observations: Floats, lanes: list[int]) -> Floats:
-            started = time.perf_counter()
-            step = stream.act(observations, lanes)
-            if latencies is not None:
-                latencies.append(time.perf_counter() - started)
-            for lane, suspects, *row in zip(
-                lanes, step.suspects, step.uncertainty.tolist(), step.alarm_level.tolist(), strict=True
-            ):
-                if suspects:
-                    alarms.setdefault(lane, (len(scores[lane]), suspects))
-                scores[lane].append((row[0], row[1]))
-            return step.action
-
-        for lane, episode in enumerate(roll_out(environment, seeds, choose, wrap)):
+        watcher = _Watcher(stream, [] if latencies is None else latencies)
+        groups = 2 if isinstance(policy, PolicyClient) else 1
+        for lane, episode in enumerate(roll_out(environment, seeds, watcher.choose, wrap, groups)):
             stream.reset([lane])
-            uncertainty, alarm_level = np.array(scores.pop(lane), np.float32).T
-            yield Watched(
-                episode.total_reward, bool(episode.terminated), uncertainty, alarm_level, *alarms.pop(lane, (None, ()))
-            )
+            uncertainty, alarm_level = np.array(watcher.scores.pop(lane), np.float32).T
+            alarm = watcher.alarms.pop(lane, (None, ()))
+            yield Watched(episode.total_reward, bool(episode.terminated), uncertainty, alarm_level, *alarm)
+
+
+class _Watcher:
+    def __init__(self, stream: Episode, latencies: list[float]) -> None:
+        self._stream, self._latencies, self._requests = stream, latencies, 0
+        self._sent: deque[list[int]] = deque()
+        self._received: deque[Floats] = deque()
+        self.scores: defaultdict[int, list[tuple[float, float]]] = defaultdict(list)
+        self.alarms: dict[int, tuple[int, tuple[str, ...]]] = {}
+
+    def choose(self, observations: Floats, lanes: list[int]) -> Callable[[], Floats]:
+        is_timed, self._requests = self._requests % TIMED_EVERY == 0, self._requests + 1
+        while is_timed and self._sent:
+            self._note(self._stream.receive())
+        started = time.perf_counter()
+        self._stream.send(observations, lanes)
+        self._sent.append(lanes)
+        if is_timed:
+            step = self._stream.receive()
+            self._latencies.append(time.perf_counter() - started)
+            self._note(step)
+        return self._next_actions
+
+    def _next_actions(self) -> Floats:
+        if not self._received:
+            self._note(self._stream.receive())
+        return self._received.popleft()
+
+    def _note(self, step: Step) -> None:
+        rows = zip(
+            self._sent.popleft(), step.suspects, step.uncertainty.tolist(), step.alarm_level.tolist(), strict=True
+        )
+        for lane, suspects, uncertainty, level in rows:
+            if suspects:
+                self.alarms.setdefault(lane, (len(self.scores[lane]), suspects))
+            self.scores[lane].append((uncertainty, level))
+        self._received.append(step.action)

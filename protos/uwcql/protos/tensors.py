@@ -7,7 +7,6 @@ from numpy.typing import ArrayLike, NDArray
 
 from uwcql.protos.errors import PolicyError, first_line
 from uwcql.protos.packed_pb2 import PackedTensor
-from uwcql.protos.policy_pb2 import Tensor
 
 Floats = NDArray[np.float32]
 Flags = NDArray[np.bool_]
@@ -29,8 +28,11 @@ def write_tensor(tensor: PackedTensor, array: Floats) -> None:
     tensor.values = array.tobytes()
 
 
-def read_tensor(tensor: Tensor, name: str) -> Floats:
-    values = np.asarray(tensor.values, dtype=np.float32)
+def read_tensor(tensor: PackedTensor, name: str) -> Floats:
+    try:
+        values = np.frombuffer(tensor.values, np.float32)
+    except ValueError:
+        raise PolicyError(f"The values of the {name} are not a whole number of floats.") from None
     if not (axes := len(tensor.shape)):
         return values
     if axes > 2:

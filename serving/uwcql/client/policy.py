@@ -4,9 +4,11 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from uwcql.protos.card import flatten_observation
+from uwcql.protos.errors import PolicyError
 from uwcql.protos.policy_pb2 import ModelCard
 from uwcql.protos.tensors import Flags, Floats, as_floats
 
@@ -39,12 +41,42 @@ OUTPUTS = Step._fields[:5]
 Q_OUTPUTS = ("q_value", "q_variance")
 
 
+class SplitSteps:
+    """`act` from `send` and `receive`, and the rule that they alternate properly."""
+
+    unanswered = 0
+
+    def act(
+        self: Any, observation: Observation, lanes: Sequence[int] = (), applied_action: ArrayLike | None = None
+    ) -> Step:
+        if self.unanswered:
+            raise PolicyError(
+                "An earlier `send` has had no `receive`, so `act` would get its answer.", "FAILED_PRECONDITION"
+            )
+        self.send(observation, lanes, applied_action)
+        step: Step = self.receive()
+        return step
+
+    def _count_answer(self) -> None:
+        if not self.unanswered:
+            raise PolicyError("There is nothing to receive: `send` comes first.", "FAILED_PRECONDITION")
+        self.unanswered -= 1
+
+
 class Episode(Protocol):
     def act(self, observation: Observation, lanes: Sequence[int] = (), applied_action: ArrayLike | None = None) -> Step:
         """Decide one step. To run several episodes together, send a row for each and its id in `lanes`.
 
         `applied_action` is what led to this observation, if that was not the action served.
         """
+
+    def send(
+        self, observation: Observation, lanes: Sequence[int] = (), applied_action: ArrayLike | None = None
+    ) -> None:
+        """The first half of `act`. Other work, or other lanes' steps, can go on while the server decides."""
+
+    def receive(self) -> Step:
+        """The answer to the oldest `send` that has had none."""
 
     def reset(self, lanes: Sequence[int] = (0,)) -> None:
         """End these lanes' episodes. A later row with one of their ids starts a new one."""
@@ -68,6 +100,6 @@ class Policy(Protocol):
 
 def observation_array(observation: Observation, policy: Policy) -> Floats:
     """A dict stands for one row."""
-    if isinstance(observation, Mapping):
+    if type(observation) is not np.ndarray and isinstance(observation, Mapping):  # the first test is far quicker
         return flatten_observation(observation, policy.card.observation_fields)
     return as_floats(observation, "observation")

@@ -147,9 +147,12 @@ class EpisodeMessages:
     def clear_alarm(self, lanes: Sequence[int] = (0,)) -> None:
         _add_lanes(self._next.cleared_lanes, lanes)
 
-    def _request(self, observations: Floats, lanes: Sequence[int], applied_action: ArrayLike | None) -> bytes:
+    def _check_open(self) -> None:
         if self._ended_because is not None:
             raise PolicyError(f"This episode has ended; open a new one.{self._ended_because}", "FAILED_PRECONDITION")
+
+    def _request(self, observations: Floats, lanes: Sequence[int], applied_action: ArrayLike | None) -> bytes:
+        self._check_open()
         request = self._next
         if applied_action is not None:
             applied_action = as_floats(applied_action, "applied action")

@@ -4,7 +4,7 @@ import queue
 import threading
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any, Self
@@ -12,7 +12,7 @@ from typing import Any, Self
 import grpc
 from numpy.typing import ArrayLike
 
-from uwcql.client.policy import Observation, Step, observation_array
+from uwcql.client.policy import Observation, SplitSteps, Step, observation_array
 from uwcql.client.protocol import HEALTH_CHECK, SERVICE, Attempts, ClientSettings, EpisodeMessages, read_reply
 from uwcql.protos.errors import PolicyError
 from uwcql.protos.policy_pb2 import GetModelInfoRequest, GetModelInfoResponse, ModelCard
@@ -97,15 +97,15 @@ class _Stream:
     def __init__(self, client: PolicyClient, deadline: float) -> None:
         self._client, self._connection = client, client._connection()
         self._requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self.send = self._requests.put
         method: Any = self._connection.channel.stream_stream(f"/{SERVICE}/Episode")
         self._call = method(iter(self._requests.get, None), metadata=client._metadata)
         self._deadline: float | None = deadline
         self._was_late, self._closing = False, queue.SimpleQueue[bool]()
         threading.Thread(target=self._cancel_when_late, daemon=True).start()
 
-    def exchange(self, request: bytes) -> bytes:
+    def receive(self) -> bytes:
         self._deadline = self._deadline or time.monotonic() + self._client.timeout
-        self._requests.put(request)
         try:
             reply: bytes = next(self._call)
         except (grpc.RpcError, StopIteration):
@@ -131,13 +131,14 @@ class _Stream:
         self._call.cancel()
 
 
-class RemoteEpisode(EpisodeMessages):
+class RemoteEpisode(EpisodeMessages, SplitSteps):
     """One stream, for one thread at a time. It opens at the first step, and a failed step ends it."""
 
     def __init__(self, client: PolicyClient) -> None:
         super().__init__(client.model)
         self._client = client
         self._stream: _Stream | None = None
+        self._first_reply = b""
 
     def __enter__(self) -> Self:
         return self
@@ -148,10 +149,26 @@ class RemoteEpisode(EpisodeMessages):
     def __del__(self) -> None:
         self.close()
 
-    def act(self, observation: Observation, lanes: Sequence[int] = (), applied_action: ArrayLike | None = None) -> Step:
+    def send(
+        self, observation: Observation, lanes: Sequence[int] = (), applied_action: ArrayLike | None = None
+    ) -> None:
         request = self._request(observation_array(observation, self._client), lanes, applied_action)
+        if self._stream:
+            self._stream.send(request)
+        else:  # the first step may have to be tried again, so it waits for its answer
+            self._first_reply = self._or_end(lambda: self._begin(request))
+        self.unanswered += 1
+
+    def receive(self) -> Step:
+        self._check_open()
+        self._count_answer()
+        assert self._stream
+        reply, self._first_reply = self._first_reply or self._or_end(self._stream.receive), b""
+        return self._step(reply)
+
+    def _or_end(self, wait: Callable[[], bytes]) -> bytes:
         try:
-            return self._step(self._stream.exchange(request) if self._stream else self._begin(request))
+            return wait()
         except BaseException as error:  # even after Ctrl-C: the reply under way would be taken for the next step's
             self._end(error)
             self.close()
@@ -161,13 +178,14 @@ class RemoteEpisode(EpisodeMessages):
         self._end(None)
         if self._stream:
             self._stream.close()
-        self._stream = None
+        self._stream, self.unanswered = None, 0
 
     def _begin(self, request: bytes) -> bytes:
         attempts = Attempts(self._client.timeout)
         while True:
             self._stream = _Stream(self._client, time.monotonic() + attempts.seconds_left)
+            self._stream.send(request)
             try:
-                return self._stream.exchange(request)
+                return self._stream.receive()
             except PolicyError as failure:
                 self._client._prepare_retry(attempts, failure)

@@ -21,10 +21,12 @@ class Replies:
     def encode(self, start: int, rows: int, is_batch: bool, lanes: Sequence[int] = ()) -> bytes:
         actions, q_value, q_variance, novelty, uncertainty, alarm_level = self._columns
         size, part = self._action_size, slice(4 * start, 4 * (start + rows))
-        response = PackedResponse(model_version=self._version)
+        response = PackedResponse()
+        response.model_version = self._version
         decisions = response.decisions
         action = decisions.action
-        action.shape.extend((rows, size) if is_batch else (size,))
+        if is_batch:
+            action.shape.extend((rows, size))
         action.values = actions[size * part.start : size * part.stop]
         decisions.q_value, decisions.q_variance = q_value[part], q_variance[part]
         decisions.novelty, decisions.uncertainty, decisions.alarm_level = (

@@ -12,7 +12,7 @@ from uwcql.protos.errors import UwcqlError, first_line
 from uwcql.protos.tensors import Floats
 
 # Each row fans out over the dropout masks, and this many keep that within the CPU's cache.
-ROWS_PER_PASS = 16
+ROWS_PER_PASS = 32
 # A large batch is shared out over the cores, in place of onnxruntime's own threads, which would spin.
 ROWS_PER_THREAD, HELPERS = 64, min(os.cpu_count() or 1, 4) - 1
 _helpers = ThreadPoolExecutor(max(1, HELPERS), "uwcql-graph")

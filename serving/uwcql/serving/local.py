@@ -1,12 +1,13 @@
 """A policy file, run in this process, with the client's interface."""
 
+from collections import deque
 from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
 
 from numpy.typing import ArrayLike
 
-from uwcql.client.policy import Observation, Step, observation_array
+from uwcql.client.policy import Observation, SplitSteps, Step, observation_array
 from uwcql.protos import defaults
 from uwcql.protos.tensors import as_floats
 from uwcql.serving.alarm import AlarmSettings
@@ -42,17 +43,25 @@ class LocalPolicy:
         return LocalEpisode(self)
 
 
-class LocalEpisode(nullcontext["LocalEpisode"]):
+class LocalEpisode(nullcontext["LocalEpisode"], SplitSteps):
     def __init__(self, policy: LocalPolicy) -> None:
         super().__init__(self)
         self._policy, self._model, self._lanes = policy, policy.model, Lanes()
+        self._answers: deque[Step] = deque()
 
-    def act(self, observation: Observation, lanes: Sequence[int] = (), applied_action: ArrayLike | None = None) -> Step:
+    def send(
+        self, observation: Observation, lanes: Sequence[int] = (), applied_action: ArrayLike | None = None
+    ) -> None:
         given = observation_array(observation, self._policy)
         rows = as_rows(given, "observation", self._model.observation_size)
         applied = None if applied_action is None else as_floats(applied_action, "applied action")
         step, _ = self._model.step(rows, self._lanes.of_rows(lanes, rows, applied, self._model.action_size))
-        return step if given.ndim == 2 else step.row(0)
+        self._answers.append(step if given.ndim == 2 else step.row(0))
+        self.unanswered += 1
+
+    def receive(self) -> Step:
+        self._count_answer()
+        return self._answers.popleft()
 
     def reset(self, lanes: Sequence[int] = (0,)) -> None:
         self._lanes.end(lanes)

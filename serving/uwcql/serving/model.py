@@ -46,9 +46,10 @@ class Model:
         self.shape = Shape(self.observation_size, self.action_size, entries, not self._lacks_q)
         try:
             self._low, self._high = np.array([card.action_low, card.action_high], np.float32)[:, None]
-            self._threshold, self._fallback = alarm.threshold(card.calibration), None
+            self._threshold, self._fallback = np.array([alarm.threshold(card.calibration)], np.float32), None
             self._no_step = bytes(4 * (self.observation_size + self.action_size))
             self._no_evidence = bytes(4 * evidence_size(card))
+            self._memory_size = (len(self._no_step) + len(self._no_evidence)) // 4
             self._try_out()
         except Exception as error:
             raise UwcqlError(f"{path} failed a trial decision: {first_line(error)}") from error
@@ -65,17 +66,22 @@ class Model:
 
     def step(self, observations: Floats, lanes: Sequence[Lane]) -> tuple[Step, int]:
         """The next step of each row's episode, and how many alarms it raised. The lanes change only if it succeeds."""
-        rows = len(lanes)
-        memory = b"".join([(lane.last_step or self._no_step) + (lane.evidence or self._no_evidence) for lane in lanes])
-        inputs = {"observation": observations, "memory": np.ndarray((rows, len(memory) // (4 * rows)), "f4", memory)}
-        first = [row for row, lane in enumerate(lanes) if not lane.last_step]
+        rows, memory, first = len(lanes), list[bytes](), []
+        for row, lane in enumerate(lanes):
+            memory += lane.last_step or self._no_step, lane.evidence or self._no_evidence
+            if not lane.last_step:
+                first.append(row)
+        inputs = {
+            "observation": observations,
+            "memory": np.ndarray((rows, self._memory_size), np.float32, b"".join(memory)),
+        }
         names = [*self._episode_outputs, "uncertainty"] if first else self._episode_outputs
         actions, q_value, q_variance, novelty, uncertainty, levels, evidence, *alone = self._run(names, inputs)
         if first:  # they follow nothing, so they are judged as a call would be
             uncertainty[first], levels[first], evidence[first] = alone[0][first], 0, 0
         levels /= self._threshold
 
-        alarm, fallback, raised = np.zeros(rows, bool), np.zeros(rows, bool), 0
+        alarm, fallback, blamed, raised = np.zeros(rows, bool), np.zeros(rows, bool), [], 0
         for row, level in enumerate(levels.tolist()):
             lane = lanes[row]
             if lane.suspects or level > 1:
@@ -83,19 +89,19 @@ class Model:
                 lane.suspects, alarm[row] = lane.suspects or suspects(evidence[row], self.card), True
                 if self._fallback is not None:
                     actions[row], fallback[row] = self._fallback, True
+            blamed.append(lane.suspects)
             step = observations[row].tobytes() + actions[row].tobytes()
             if lane.recording:
                 lane.recording.add(lane.last_step, step, bool(lane.suspects))
             lane.last_step, lane.evidence = step, evidence[row].tobytes()
-        blamed = [lane.suspects for lane in lanes]
         return Step(actions, q_value, q_variance, novelty, uncertainty, levels, alarm, fallback, blamed), raised
 
     def _run(self, names: list[str], inputs: dict[str, Floats]) -> list[Any]:
         """The Q outputs of a policy that lacks them are None."""
         outputs: list[Any] = self._graph.run(names, inputs)
         actions = outputs[0]
-        # Comparing bytes is the quickest test of a short array. NaN passes it, and is caught next.
-        within_bounds = np.minimum(np.maximum(self._low, actions), self._high).tobytes() == actions.tobytes()
+        # Searching bytes is the quickest test of a short array. NaN passes it, and is caught next.
+        within_bounds = 1 not in (actions < self._low).tobytes() + (actions > self._high).tobytes()
         if not (within_bounds and all_finite(np.frombuffer(b"".join(outputs), np.float32))):
             raise PolicyError("The model's answer was not finite or not within bounds, and was withheld.", "INTERNAL")
         if self._lacks_q:
@@ -108,7 +114,7 @@ class Model:
         sizes = {len(card.observation_names), len(card.observation_deviations), len(card.calibration.observation_means)}
         if sizes != {self.observation_size} or len(set(card.observation_names)) < self.observation_size:
             raise ValueError("its card does not describe each observation dimension")
-        if not 0 < self._threshold < np.inf:
+        if not 0 < self._threshold[0] < np.inf:
             raise ValueError("its calibration gives no threshold")
         observations = np.array([card.calibration.observation_means], np.float32)
         if self.decide(observations).action.shape != (1, self.action_size):

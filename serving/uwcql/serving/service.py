@@ -1,13 +1,16 @@
 """`uwcql.v1.PolicyService`: from requests to jobs for the models."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import grpc
+from google.protobuf.message import Message
 
 from uwcql.client.protocol import SERVICE
 from uwcql.client.wire import Replies
 from uwcql.protos import defaults, policy_pb2
 from uwcql.protos.errors import PolicyError
+from uwcql.protos.packed_pb2 import PackedRequest
 from uwcql.protos.tensors import read_tensor
 from uwcql.serving.batching import Batcher, Job, decide
 from uwcql.serving.catalog import Catalog, Served
@@ -15,6 +18,9 @@ from uwcql.serving.checks import actions_for, as_rows
 from uwcql.serving.gate import INLINE_ROWS, Call, Gate
 from uwcql.serving.lanes import Lanes
 from uwcql.serving.model import Model
+
+# The least that a message adds to its observation's values: two tags and two lengths.
+BARE_OVERHEAD = 4
 
 
 class PolicyService:
@@ -37,7 +43,7 @@ class PolicyService:
         return served, served.file.model
 
     async def _act(self, message: bytes, call: Call) -> bytes:
-        request = policy_pb2.ActRequest.FromString(message)
+        request = _parse(message, policy_pb2.ActRequest)
         served, model = self._find(request.model, call)
         given = read_tensor(request.observation, "observation")
         job = Job(served, model, as_rows(given, "observation", model.observation_size), given.ndim == 2)
@@ -45,7 +51,7 @@ class PolicyService:
 
     async def _score(self, message: bytes, call: Call) -> bytes:
         """Proposals are not counted: a caller trying odd actions must not look like a policy in trouble."""
-        request, name = policy_pb2.ScoreRequest.FromString(message), "proposed action"
+        request, name = _parse(message, policy_pb2.ScoreRequest), "proposed action"
         _, model = self._find(request.model, call)
         given = read_tensor(request.observation, "observation")
         rows = as_rows(given, "observation", model.observation_size)
@@ -59,11 +65,11 @@ class PolicyService:
         lanes, counted_lanes = None, 0
         try:
             while isinstance(message := await read(), bytes):
-                request = policy_pb2.EpisodeRequest.FromString(message)
+                request = _parse(message, policy_pb2.EpisodeRequest)
                 if lanes is None:  # the first step settles the model and its version
                     served, model = self._find(request.model, call)
                     lanes = Lanes(served.recorder)
-                job = _step_job(request, served, model, lanes)
+                job = _step_job(request, len(message), served, model, lanes)
                 if added := len(lanes) - counted_lanes:
                     counted_lanes, gate.open_lanes = counted_lanes + added, gate.open_lanes + added
                     if added > 0 and gate.open_lanes > defaults.MAX_SERVER_LANES:
@@ -91,11 +97,21 @@ class PolicyService:
         return job.outcome
 
 
-def _step_job(request: policy_pb2.EpisodeRequest, served: Served, model: Model, lanes: Lanes) -> Job:
+def _parse(message: bytes, public_type: type[Message]) -> PackedRequest:
+    request = PackedRequest.FromString(message)
+    if request.observation.values:
+        return request
+    # Protobuf also lets a sender write floats one by one. Writing the message anew packs them.
+    return PackedRequest.FromString(public_type.FromString(message).SerializeToString())
+
+
+def _step_job(request: PackedRequest, size: int, served: Served, model: Model, lanes: Lanes) -> Job:
     given = read_tensor(request.observation, "observation")
     rows = as_rows(given, "observation", model.observation_size)
-    ids, applied = request.lanes, None
-    if len(request.ListFields()) > 1:  # most steps carry only an observation
+    ids: Sequence[int] = ()
+    applied = None
+    if size > given.nbytes + BARE_OVERHEAD:  # most steps carry only an observation
+        ids = request.lanes[:]
         if max(len(ids), len(request.ended_lanes), len(request.cleared_lanes)) > defaults.MAX_SERVER_LANES:
             raise PolicyError(f"A request may list {defaults.MAX_SERVER_LANES} lanes at most.", "RESOURCE_EXHAUSTED")
         lanes.end(request.ended_lanes)
