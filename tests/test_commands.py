@@ -30,6 +30,7 @@ def test_each_command_prints_a_next_one_that_works():
     for line in (r" +9 +20 +-\d", "mean return .* 95% interval", "normalized score  none", "uncertainty ", "latency "):
         assert re.search(f"^{line}", report, re.MULTILINE)
     uwcql(*suggested(report)[:1], "policy.onnx", *suggested(report)[2:], env=own_package)
+    assert "Point-v0" in Path("report.html").read_text()
 
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)

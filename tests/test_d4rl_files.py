@@ -183,7 +183,7 @@ def test_bad_files_are_named():
     Path("table.csv").write_text("a,b\n")
     for source, message in [
         ("cut.hdf5", "cut short"),
-        ("table.csv", "not an HDF5 file"),
+        ("table.csv", "has no column for obs"),
         ("absent.hdf5", "no file or folder absent.hdf5"),
         (".", "not a Minari dataset"),
     ]:

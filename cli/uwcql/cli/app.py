@@ -8,12 +8,12 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from uwcql.cli.judging import evaluate
+from uwcql.cli.judging import estimate, evaluate, inspect, report
 from uwcql.cli.making import calibrate, collect, demo, export, sweep, train
 from uwcql.cli.serving import health, serve
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (demo, train, export, serve, evaluate, calibrate, collect, sweep, health):
+for command in (demo, train, export, serve, evaluate, inspect, report, estimate, calibrate, collect, sweep, health):
     app.command()(command)
 
 

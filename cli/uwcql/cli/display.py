@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import shlex
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from uwcql.evaluator import Evaluation
     from uwcql.evaluator.fault_report import FaultReport
+    from uwcql.trainer.estimation.estimating import Estimate
 
 
 def next_command(*words: object) -> str:
     return f"Next: {shlex.join(['uwcql', *map(str, words)])}"
+
+
+def given(**options: str | None) -> list[str]:
+    return [word for name, value in options.items() if value for word in (f"--{name}", value)]
 
 
 def env_option(env: str | None) -> tuple[str, ...]:
@@ -24,7 +30,7 @@ def evaluation_report(result: Evaluation) -> str:
 
     episodes = zip(result.seeds, result.lengths, result.returns, strict=True)
     interval = ", 95% interval {:.1f} to {:.1f}".format(*result.return_interval) if result.return_interval else ""
-    score = "none: this environment has no reference returns"
+    score = "none: no reference returns are known; give them with --references"
     if result.normalized_score is not None:
         beside = "" if result.dataset_score is None else f" (dataset: {result.dataset_score:.1f})"
         score = f"{result.normalized_score:.1f}{beside}; 0 is random, 100 is expert"
@@ -71,3 +77,44 @@ def uncertainty_metrics(scraped: str) -> str:
         "uwcql_q_variance_sum",
     )
     return "\n".join(line for line in scraped.splitlines() if line.startswith(wanted))
+
+
+def estimate_report(result: Estimate) -> str:
+    def value(mean: float, interval: tuple[float, float] | None) -> str:
+        return f"{mean:.4g}" + (", 95% interval {:.4g} to {:.4g}".format(*interval) if interval else "")
+
+    return "\n".join(
+        [
+            f"Value over {result.horizon} steps, discounted by {result.discount}",
+            f"the policy        {value(result.value, result.value_interval)}",
+            f"logged behaviour  {value(result.behaviour_value, result.behaviour_interval)}",
+            f"support           {result.support:.0%} of the policy's actions are like the data's (the data's own: 95%)",
+            "The interval leaves out the error of guessing at unseen actions, which grows as support falls.",
+        ]
+    )
+
+
+def facts(summary: Mapping[str, Any], indent: str = "") -> str:
+    """Nested facts as indented lines. Text from a file cannot steer the terminal."""
+    lines, width = [], max(map(len, summary), default=0)
+    for key, value in summary.items():
+        name = f"{indent}{key.replace('_', ' ') if not indent else key}"
+        if isinstance(value, Mapping) and any(isinstance(each, Mapping | list | str) for each in value.values()):
+            lines += [_printable(name), facts(value, indent + "  ")]
+        elif isinstance(value, list) and key == "warnings":
+            lines += [_printable(f"{name:{width}}  {each}") for each in value or ["none"]]
+        else:
+            lines.append(_printable(f"{name:{len(indent) + width}}  {_brief(value)}"))
+    return "\n".join(lines)
+
+
+def _brief(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return ", ".join(f"{name} {_brief(each)}" for name, each in value.items()) or "-"
+    if isinstance(value, list | tuple):
+        return ", ".join(map(_brief, value)) or "-"
+    return f"{value:.5g}" if isinstance(value, float) else "-" if value in (None, "") else str(value)
+
+
+def _printable(line: str) -> str:
+    return "".join(letter if letter.isprintable() else "?" for letter in line)

@@ -4,37 +4,40 @@ import dataclasses
 import json
 import sys
 from contextlib import redirect_stdout
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
 from uwcql.cli import display
 from uwcql.cli.failures import explained
 from uwcql.cli.options import (
+    ColumnOption,
     EnvOption,
     EpisodesOption,
     FallbackOption,
     FalseAlarmOption,
+    FaultOption,
     JsonOption,
     ModelOption,
-    TargetArgument,
+    ReferencesOption,
+    SeedOption,
     alarm_options,
+    column_names,
 )
 from uwcql.protos import defaults
 
 
 @explained("eval")
 def evaluate(
-    target: TargetArgument = defaults.ADDRESS,
+    target: Annotated[str, Argument(help="A server's HOST:PORT, or a policy file.")] = defaults.ADDRESS,
     episodes: EpisodesOption = defaults.EVALUATION_EPISODES,
     env: EnvOption = None,
-    seed: Annotated[int, Option(help="The first episode's seed; the others count up from it.")] = defaults.SEED,
-    fault: Annotated[
-        str | None,
-        Option(
-            metavar="KIND[:step=N,severity=X,index=N]", help="Run the episodes again with a fault, such as weak-motor."
-        ),
-    ] = None,
+    seed: SeedOption = defaults.SEED,
+    fault: FaultOption = None,
+    references: ReferencesOption = None,
+    min_score: Annotated[float | None, Option(help="Exit with status 1 if the normalized score is lower.")] = None,
+    video: Annotated[Path | None, Option(help="Film the first episode into this .mp4 or .gif file.")] = None,
     false_alarm_rate: FalseAlarmOption = None,
     fallback_action: FallbackOption = None,
     model: ModelOption = None,
@@ -48,9 +51,96 @@ def evaluate(
         redirect_stdout(sys.stderr),
         open_policy(target, model, **alarm_options(false_alarm_rate, fallback_action)) as policy,
     ):
-        result = evaluate(policy, episodes, env, seed, fault)
-    if as_json:
-        print(json.dumps(dataclasses.asdict(result)))
+        result = evaluate(policy, episodes, env, seed, fault, references, video)
+    print(json.dumps(dataclasses.asdict(result)) if as_json else display.evaluation_report(result))
+    if min_score is not None:
+        result.require_score(min_score)
+    if not as_json:
+        print(display.next_command("report", target, *display.given(env=env, model=model, fault=fault)))
+
+
+@explained("train")
+def inspect(
+    target: Annotated[str, Argument(help="A dataset, a run folder, a policy file or a server's HOST:PORT.")],
+    env: EnvOption = None,
+    column: ColumnOption = None,
+    references: ReferencesOption = None,
+    model: ModelOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Describe a dataset, a run, a policy file or a live server."""
+    from uwcql.client import PolicyClient
+    from uwcql.client.protocol import is_address
+    from uwcql.serving.summary import summarize_file, summarize_server
+
+    summary: dict[str, Any]
+    with redirect_stdout(sys.stderr):
+        if is_address(target):
+            with PolicyClient.from_environment(target, model) as client:
+                summary = summarize_server(client)
+        elif target.lower().endswith(".onnx"):
+            summary = summarize_file(target)
+        elif _is_run(target):
+            from uwcql.trainer.run_folder import RunFolder
+            from uwcql.trainer.run_summary import summarize_run
+
+            summary = summarize_run(RunFolder(Path(target)))
+        else:
+            from uwcql.trainer.data.summary import summarize_dataset
+
+            summary = summarize_dataset(target, env, column_names(column), references)
+    print(json.dumps(summary) if as_json else display.facts(summary))
+
+
+@explained("train")
+def report(
+    target: Annotated[
+        str | None,
+        Argument(help="A run folder, a policy file, a HOST:PORT, or saved `evaluate --json`. Default: the newest run."),
+    ] = None,
+    out: Annotated[Path, Option(help="The page to write.")] = Path(defaults.REPORT_FILE),
+    episodes: EpisodesOption = defaults.EVALUATION_EPISODES,
+    env: EnvOption = None,
+    seed: SeedOption = defaults.SEED,
+    fault: FaultOption = None,
+    references: ReferencesOption = None,
+    model: ModelOption = None,
+) -> None:
+    """Write one HTML page: learning curves, returns, and uncertainty along each episode."""
+    from uwcql.evaluator import evaluate, open_policy
+    from uwcql.evaluator.report.page import read_evaluation, write_report
+    from uwcql.protos.files import check_suffix
+
+    check_suffix(out, ".html")
+    options: dict[str, Any] = {"episodes": episodes, "env": env, "seed": seed, "fault": fault, "references": references}
+    if target is None or Path(target).is_dir():
+        from uwcql.trainer.run_summary import report_run
+
+        report_run(target, out, **options)
+    elif target.lower().endswith(".json"):
+        write_report(out, Path(target).name, read_evaluation(Path(target)))
     else:
-        print(display.evaluation_report(result))
-        print(display.next_command("collect", target, *(("--env", env) if env else ())))
+        with open_policy(target, model) as policy:
+            write_report(out, Path(target).name, dataclasses.asdict(evaluate(policy, **options)))
+    print(f"Wrote {out}")
+
+
+@explained("train")
+def estimate(
+    policy: Annotated[Path, Argument(help="A policy file.")],
+    dataset: Annotated[str, Argument(help="Logged data to judge it on.")],
+    discount: Annotated[float, Option(help="What a reward counts for, a step later.")] = defaults.ESTIMATE_DISCOUNT,
+    steps: Annotated[int, Option(help="How many updates to fit for.")] = defaults.ESTIMATE_STEPS,
+    seed: Annotated[int, Option(help="Equal seeds give equal estimates on one machine.")] = defaults.SEED,
+    column: ColumnOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Estimate a policy's value from logged data, with no simulator."""
+    from uwcql.trainer.estimation.estimating import estimate
+
+    result = estimate(policy, dataset, discount, steps, seed, column_names(column))
+    print(json.dumps(dataclasses.asdict(result)) if as_json else display.estimate_report(result))
+
+
+def _is_run(target: str) -> bool:
+    return Path(target, defaults.RUN_SETTINGS).is_file()

@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from uwcql.cli import display
 from uwcql.cli.failures import explained
-from uwcql.cli.options import EnvOption, EpisodesOption
+from uwcql.cli.options import ColumnOption, EnvOption, EpisodesOption, ReferencesOption, column_names
 from uwcql.protos import defaults
 
 
@@ -26,10 +26,13 @@ def demo(steps: Annotated[int, Option(help="How many updates to train for.")] = 
 @explained("train")
 def train(
     dataset: Annotated[
-        str | None, Argument(help="A D4RL file, a Minari folder or a Minari id. Default: the built-in dataset.")
+        str | None,
+        Argument(help="A CSV, Parquet, NumPy or HDF5 file, or a Minari dataset. Default: the built-in dataset."),
     ] = None,
     out: Annotated[Path | None, Option(help=f"The run folder. Default: a new one in ./{defaults.RUNS_FOLDER}.")] = None,
     env: EnvOption = None,
+    column: ColumnOption = None,
+    references: ReferencesOption = None,
     algo: Annotated[
         str | None, Option(metavar="uwcql|cql|td3bc|fisher-brc|bc", help="UWCQL, the default, or a baseline.")
     ] = None,
@@ -44,7 +47,9 @@ def train(
     from uwcql.trainer.training import train
 
     settings = {"env": env, "algo": algo, "preset": preset, "steps": steps, "seed": seed, "device": device}
-    run = train(dataset, out=out, config=config, resume=resume, **settings)
+    run = train(
+        dataset, out=out, config=config, resume=resume, columns=column_names(column), references=references, **settings
+    )
     print(display.next_command("export", run, *display.env_option(env)))
 
 
@@ -70,11 +75,12 @@ def calibrate(
     out: Annotated[
         Path | None, Option(help=f"The file to write. Default: POLICY{defaults.CALIBRATED_SUFFIX}.onnx.")
     ] = None,
+    column: ColumnOption = None,
 ) -> None:
     """Write a copy of a policy file whose uncertainty and alarm fit your deployment."""
     from uwcql.trainer.calibrating import calibrate
 
-    path = calibrate(policy, dataset, out)
+    path = calibrate(policy, dataset, out, column_names(column))
     print(f"Wrote {path}")
     print(display.next_command("serve", path))
 

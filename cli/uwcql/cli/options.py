@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Option
 
 from uwcql.protos import defaults
 from uwcql.protos.errors import UwcqlError
@@ -10,8 +10,19 @@ from uwcql.protos.errors import UwcqlError
 EnvOption = Annotated[
     str | None, Option(metavar="ID", help="A Gymnasium id, or PACKAGE:ID to import the package that registers it.")
 ]
-TargetArgument = Annotated[str, Argument(help="A server's HOST:PORT, or a policy file.")]
 ModelOption = Annotated[str | None, Option(metavar="NAME", help="Which of a server's models. Default: its first.")]
+ColumnOption = Annotated[
+    list[str] | None,
+    Option(metavar="ROLE=NAME,...", help="A table's own column names, such as obs=angle,speed_* or reward=profit."),
+]
+ReferencesOption = Annotated[
+    tuple[float, float] | None, Option(metavar="RANDOM EXPERT", help="The returns that score 0 and 100.")
+]
+FaultOption = Annotated[
+    str | None,
+    Option(metavar="KIND[:step=N,severity=X,index=N]", help="Run the episodes again with a fault, such as weak-motor."),
+]
+SeedOption = Annotated[int, Option(help="The first episode's seed; the others count up from it.")]
 JsonOption = Annotated[bool, Option("--json", help="Print one JSON object.")]
 EpisodesOption = Annotated[int, Option(help="How many episodes to run.")]
 FalseAlarmOption = Annotated[
@@ -41,3 +52,13 @@ def alarm_options(false_alarm_rate: float | None, fallback_action: str | None) -
         raise UwcqlError(f"The fallback action must be numbers with commas between, not {fallback_action!r}.") from None
     options = {"false_alarm_rate": false_alarm_rate, "fallback_action": fallback}
     return {name: value for name, value in options.items() if value is not None}
+
+
+def column_names(options: list[str] | None) -> dict[str, list[str]] | None:
+    columns: dict[str, list[str]] = {}
+    for option in options or ():
+        role, equals, names = option.partition("=")
+        if not equals:
+            raise UwcqlError(f"--column takes ROLE=NAME, such as reward=profit, not {option!r}.")
+        columns.setdefault(role, []).extend(names.split(","))
+    return columns or None

@@ -3,6 +3,7 @@
 import importlib
 import json
 import logging
+import math
 import re
 import warnings
 from typing import Any
@@ -42,6 +43,17 @@ def known_references(env_id: str) -> ReferenceReturns:
     return ReferenceReturns(random=random, expert=expert)
 
 
+def given_references(references: tuple[float, float] | None) -> ReferenceReturns | None:
+    if references is None:
+        return None
+    random, expert = references
+    if not -math.inf < random < expert < math.inf:
+        raise UwcqlError(
+            f"The reference returns are a random policy's and then an expert's higher one, not {random} and {expert}."
+        )
+    return ReferenceReturns(random=random, expert=expert)
+
+
 def import_environment(name: str) -> str:
     """Return the id in `ID` or `module:ID`, importing the module that registers it.
 
@@ -69,7 +81,7 @@ def choose_environment(
     return environment, known_references(environment.id)
 
 
-def make_environment(environment: Environment) -> Env:
+def make_environment(environment: Environment, **own_options: Any) -> Env:
     """Only registered ids and plain options are accepted, so a file cannot name code to run or a path to open."""
     try:
         spec = gym.spec(environment.id)
@@ -86,7 +98,7 @@ def make_environment(environment: Environment) -> Env:
             raise ValueError(f"its recorded options {options} could name a file or code")
         limit = environment.max_episode_steps or spec.max_episode_steps or FALLBACK_EPISODE_STEPS
         with warnings.catch_warnings(action="ignore"):  # D4RL data needs v4, which Gymnasium calls out of date
-            return gym.make(spec.id, max_episode_steps=limit, disable_env_checker=True, **options)
+            return gym.make(spec.id, max_episode_steps=limit, disable_env_checker=True, **options | own_options)
     except Exception as error:  # an environment's constructor can raise anything
         raise UwcqlError(f"Cannot make the environment {environment.id}: {first_line(error)}") from error
 

@@ -1,7 +1,6 @@
 """Scoring a policy on seeded episodes."""
 
 import logging
-import re
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,11 +9,21 @@ from typing import Any
 import numpy as np
 
 from uwcql.client import Policy, PolicyClient
-from uwcql.evaluator.environments import check_fit, choose_environment, import_environment, make_environment, task_name
+from uwcql.client.protocol import is_address
+from uwcql.evaluator.environments import (
+    check_fit,
+    choose_environment,
+    given_references,
+    import_environment,
+    make_environment,
+    task_name,
+)
 from uwcql.evaluator.fault_report import FaultReport, fault_report
 from uwcql.evaluator.fault_spec import parse_fault
+from uwcql.evaluator.rollout import unwrapped
 from uwcql.evaluator.statistics import confidence_interval
-from uwcql.evaluator.watching import watch
+from uwcql.evaluator.video import film
+from uwcql.evaluator.watching import Trace, traces, watch
 from uwcql.protos import defaults
 from uwcql.protos.card import normalized_score
 from uwcql.protos.errors import UwcqlError
@@ -50,6 +59,13 @@ class Evaluation:
     alarm_steps: list[int | None]
     alarm_share: float
     fault: FaultReport | None
+    traces: list[Trace]
+
+    def require_score(self, least: float) -> None:
+        if self.normalized_score is None:
+            raise UwcqlError("There is no score to check. Give --references, as `0 100` to check the return itself.")
+        if not self.normalized_score >= least:
+            raise UwcqlError(f"The score, {self.normalized_score:.2f}, is below {least:g}.")
 
 
 def evaluate(
@@ -58,14 +74,23 @@ def evaluate(
     env: str | None = None,
     seed: int = defaults.SEED,
     fault: str | None = None,
+    references: tuple[float, float] | None = None,
+    video: str | Path | None = None,
 ) -> Evaluation:
-    """Run episodes with the seeds `seed`, `seed + 1`, ... With a `fault`, run the same ones again with it."""
+    """Run episodes with the seeds `seed`, `seed + 1`, ... With a `fault`, run the same ones again with it.
+
+    `references` are the returns that score 0 and 100. `video` is a file to film the first episode into, with its fault.
+    """
     check_episodes(episodes, seed)
     card = policy.card
-    environment, references = environment_for(card, env)
+    environment, known = environment_for(card, env)
+    given = given_references(references)
+    scale = given or known
     spec = None if fault is None else parse_fault(fault)
     if spec:
         spec.check(environment, card)
+    if video:
+        film(policy, environment, seed, spec.wrapper(card) if spec else unwrapped, Path(video))
     seeds = list(range(seed, seed + episodes))
     latencies: list[float] = []
     healthy = list(watch(policy, environment, seeds, latencies=latencies))
@@ -81,10 +106,10 @@ def evaluate(
         lengths=[episode.length for episode in healthy],
         mean_return=mean_return,
         return_interval=confidence_interval(returns),
-        normalized_score=normalized_score(mean_return, references),
+        normalized_score=normalized_score(mean_return, scale),
         dataset_return=card.dataset.mean_return,
         dataset_score=normalized_score(
-            card.dataset.mean_return, card.reference_returns if card.environment.id else references
+            card.dataset.mean_return, given or (card.reference_returns if card.environment.id else known)
         ),
         mean_uncertainty=float(uncertainty.mean()),
         high_uncertainty_share=float((uncertainty > HIGH_UNCERTAINTY).mean()),
@@ -92,7 +117,8 @@ def evaluate(
         latency_p99_ms=1000 * float(np.percentile(latencies, 99)),
         alarm_steps=[episode.alarm_step for episode in healthy],
         alarm_share=float(np.mean([episode.alarm_step is not None for episode in healthy])),
-        fault=fault_report(spec, healthy, faulty, references) if spec else None,
+        fault=fault_report(spec, healthy, faulty, scale) if spec else None,
+        traces=traces(healthy),
     )
 
 
@@ -123,10 +149,6 @@ def can_run(card: ModelCard) -> bool:
     except UwcqlError:
         return False
     return True
-
-
-def is_address(target: str | Path) -> bool:
-    return bool(re.fullmatch(r".+:\d+|unix:.+", str(target))) and not Path(target).exists()
 
 
 def open_policy(target: str | Path, model: str | None = None, **alarm: Any) -> AbstractContextManager[Policy]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from uwcql.evaluator.fault_spec import FaultSpec
-from uwcql.evaluator.watching import Watched
+from uwcql.evaluator.watching import Trace, Watched, traces
 from uwcql.protos.card import normalized_score
 from uwcql.protos.policy_pb2 import ReferenceReturns
 
@@ -20,6 +20,7 @@ class FaultReport:
     """Shares are of the episodes that lasted until the fault. An alarm from before it counts as a miss."""
 
     spec: str
+    onset: int
     returns: list[float]
     return_lost: float
     score_lost: float | None
@@ -29,6 +30,7 @@ class FaultReport:
     prompt_alarm_share: float | None
     median_delay: float | None
     suspects: dict[str, int]
+    traces: list[Trace]
 
 
 def fault_report(
@@ -45,6 +47,7 @@ def fault_report(
     suspects = Counter(episode.suspects[0] for episode, delay in zip(faulty, delays, strict=True) if delay)
     return FaultReport(
         spec=str(spec),
+        onset=spec.step,
         returns=returns,
         return_lost=means[0] - means[1],
         score_lost=None if before is None or after is None else before - after,
@@ -54,4 +57,5 @@ def fault_report(
         prompt_alarm_share=sum(delay <= PROMPT_STEPS for delay in caught) / reached if reached else None,
         median_delay=statistics.median(caught) if caught else None,
         suspects=dict(suspects.most_common(_SHOWN_SUSPECTS)),
+        traces=traces(faulty),
     )

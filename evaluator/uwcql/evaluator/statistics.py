@@ -13,11 +13,11 @@ def confidence_interval(values: Sequence[float]) -> tuple[float, float] | None:
     if len(values) < 2:
         return None
     mean = float(np.mean(values))
-    margin = _critical_t(len(values) - 1) * float(np.std(values, ddof=1)) / len(values) ** 0.5
+    margin = critical_t(len(values) - 1) * float(np.std(values, ddof=1)) / len(values) ** 0.5
     return mean - margin, mean + margin
 
 
-def _critical_t(freedom: int) -> float:
+def critical_t(freedom: int) -> float:
     # With t = sqrt(freedom) * tan(angle), the density is cos(angle)^(freedom - 1) on a finite range.
     # Summing that here spares users a SciPy install for one number.
     edges = np.linspace(0, np.pi / 2, 100_001)

@@ -1,5 +1,6 @@
 """Running episodes on a policy's stream, and keeping what it said at each step."""
 
+import math
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +17,7 @@ from uwcql.protos.tensors import Floats
 STEPS_BEFORE_FALL = 50
 # A request can be timed only if nothing overlaps it, so most are not.
 TIMED_EVERY = 19
+TRACED_EPISODES, TRACE_POINTS = 20, 200
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,27 @@ class Watched:
     @property
     def length(self) -> int:
         return len(self.uncertainty)
+
+
+@dataclass(frozen=True)
+class Trace:
+    """An episode, thinned for a plot: each value is the highest of `stride` steps."""
+
+    stride: int
+    uncertainty: list[float]
+    alarm_level: list[float]
+    alarm_step: int | None
+
+
+def traces(episodes: Sequence[Watched]) -> list[Trace]:
+    def thinned(values: Floats, stride: int) -> list[float]:
+        return [round(value, 3) for value in np.maximum.reduceat(values, range(0, len(values), stride)).tolist()]
+
+    strides = [math.ceil(episode.length / TRACE_POINTS) for episode in episodes[:TRACED_EPISODES]]
+    return [
+        Trace(stride, thinned(episode.uncertainty, stride), thinned(episode.alarm_level, stride), episode.alarm_step)
+        for episode, stride in zip(episodes, strides, strict=False)
+    ]
 
 
 def watch(

@@ -19,7 +19,7 @@ def card_to_dict(card: ModelCard) -> dict[str, Any]:
 
 
 def card_to_json(card: ModelCard) -> str:
-    return json_format.MessageToJson(card, preserving_proto_field_name=True)
+    return json_format.MessageToJson(card, preserving_proto_field_name=True, sort_keys=True)
 
 
 def card_from_json(text: str, source: object) -> ModelCard:
@@ -47,6 +47,11 @@ def default_names(size: int, fields: Sequence[ObservationField]) -> list[str]:
     if not fields:
         return [f"obs_{index}" for index in range(size)]
     return [f"{'/'.join(field.path)}[{index}]" for field in fields for index in range(field.size)]
+
+
+def dict_entries(card: ModelCard) -> Sequence[ObservationField]:
+    """What an observation holds if it is given as a dict: the entries of its Dict space, or else its named columns."""
+    return card.observation_fields or [ObservationField(path=[name], size=1) for name in card.observation_names]
 
 
 def evidence_size(card: ModelCard) -> int:

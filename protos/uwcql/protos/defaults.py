@@ -10,6 +10,7 @@ GRACE_SECONDS = 30.0
 POLICY_FILE = "policy.onnx"
 CALIBRATED_SUFFIX = "-calibrated"
 RUNS_FOLDER = "runs"
+RUN_SETTINGS = "config.toml"
 SWEEPS_FOLDER = "sweeps"
 BUILTIN_DATASET = "uwcql/halfcheetah-medium-v0"
 
@@ -19,6 +20,9 @@ COLLECTED_EPISODES = 100
 COLLECTED_DATASET = "collected-v0"
 ACTION_NOISE = 0.0
 SEED = 0
+REPORT_FILE = "report.html"
+ESTIMATE_DISCOUNT = 0.99
+ESTIMATE_STEPS = 6000
 FAULT_STEP = 100
 FALSE_ALARM_RATE = 0.01
 

@@ -18,9 +18,10 @@ def is_free(folder: Path) -> bool:
     return all(path.name.startswith(STAGING_PREFIX) for path in folder.iterdir())
 
 
-def check_policy_path(out: Path) -> Path:
-    if out.suffix.lower() != ".onnx" or out.is_dir():
-        raise UwcqlError(f"Cannot write {out}: --out must be a file whose name ends in .onnx.")
+def check_suffix(out: Path, *suffixes: str) -> Path:
+    """So that a slip of the hand cannot overwrite a file of another kind."""
+    if out.suffix.lower() not in suffixes or out.is_dir():
+        raise UwcqlError(f"Cannot write {out}: it must be a file whose name ends in {' or '.join(suffixes)}.")
     return out
 
 

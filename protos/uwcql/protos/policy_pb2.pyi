@@ -121,7 +121,14 @@ class GetModelInfoResponse(_message.Message):
     def __init__(self, name: _Optional[str] = ..., card: _Optional[_Union[ModelCard, _Mapping]] = ..., version: _Optional[str] = ..., names: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class ModelCard(_message.Message):
-    __slots__ = ("format_version", "uwcql_version", "observation_size", "action_size", "action_low", "action_high", "observation_fields", "environment", "reference_returns", "dataset", "training", "uncertainty", "absent_outputs", "observation_names", "observation_deviations", "calibration")
+    __slots__ = ("format_version", "uwcql_version", "observation_size", "action_size", "action_low", "action_high", "observation_fields", "environment", "reference_returns", "dataset", "training", "uncertainty", "absent_outputs", "observation_names", "observation_deviations", "calibration", "action_names", "columns")
+    class ColumnsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     FORMAT_VERSION_FIELD_NUMBER: _ClassVar[int]
     UWCQL_VERSION_FIELD_NUMBER: _ClassVar[int]
     OBSERVATION_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -138,6 +145,8 @@ class ModelCard(_message.Message):
     OBSERVATION_NAMES_FIELD_NUMBER: _ClassVar[int]
     OBSERVATION_DEVIATIONS_FIELD_NUMBER: _ClassVar[int]
     CALIBRATION_FIELD_NUMBER: _ClassVar[int]
+    ACTION_NAMES_FIELD_NUMBER: _ClassVar[int]
+    COLUMNS_FIELD_NUMBER: _ClassVar[int]
     format_version: int
     uwcql_version: str
     observation_size: int
@@ -154,7 +163,9 @@ class ModelCard(_message.Message):
     observation_names: _containers.RepeatedScalarFieldContainer[str]
     observation_deviations: _containers.RepeatedScalarFieldContainer[float]
     calibration: Calibration
-    def __init__(self, format_version: _Optional[int] = ..., uwcql_version: _Optional[str] = ..., observation_size: _Optional[int] = ..., action_size: _Optional[int] = ..., action_low: _Optional[_Iterable[float]] = ..., action_high: _Optional[_Iterable[float]] = ..., observation_fields: _Optional[_Iterable[_Union[ObservationField, _Mapping]]] = ..., environment: _Optional[_Union[Environment, _Mapping]] = ..., reference_returns: _Optional[_Union[ReferenceReturns, _Mapping]] = ..., dataset: _Optional[_Union[DatasetSummary, _Mapping]] = ..., training: _Optional[_Union[TrainingSummary, _Mapping]] = ..., uncertainty: _Optional[_Union[UncertaintySummary, _Mapping]] = ..., absent_outputs: _Optional[_Iterable[str]] = ..., observation_names: _Optional[_Iterable[str]] = ..., observation_deviations: _Optional[_Iterable[float]] = ..., calibration: _Optional[_Union[Calibration, _Mapping]] = ...) -> None: ...
+    action_names: _containers.RepeatedScalarFieldContainer[str]
+    columns: _containers.ScalarMap[str, str]
+    def __init__(self, format_version: _Optional[int] = ..., uwcql_version: _Optional[str] = ..., observation_size: _Optional[int] = ..., action_size: _Optional[int] = ..., action_low: _Optional[_Iterable[float]] = ..., action_high: _Optional[_Iterable[float]] = ..., observation_fields: _Optional[_Iterable[_Union[ObservationField, _Mapping]]] = ..., environment: _Optional[_Union[Environment, _Mapping]] = ..., reference_returns: _Optional[_Union[ReferenceReturns, _Mapping]] = ..., dataset: _Optional[_Union[DatasetSummary, _Mapping]] = ..., training: _Optional[_Union[TrainingSummary, _Mapping]] = ..., uncertainty: _Optional[_Union[UncertaintySummary, _Mapping]] = ..., absent_outputs: _Optional[_Iterable[str]] = ..., observation_names: _Optional[_Iterable[str]] = ..., observation_deviations: _Optional[_Iterable[float]] = ..., calibration: _Optional[_Union[Calibration, _Mapping]] = ..., action_names: _Optional[_Iterable[str]] = ..., columns: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class ObservationField(_message.Message):
     __slots__ = ("path", "size")

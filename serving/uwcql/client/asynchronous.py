@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from uwcql.client.policy import Observation, Step
 from uwcql.client.protocol import HEALTH_CHECK, SERVICE, Attempts, ClientSettings, EpisodeMessages, read_reply
-from uwcql.protos.card import flatten_observation
+from uwcql.protos.card import dict_entries, flatten_observation
 from uwcql.protos.errors import PolicyError
 from uwcql.protos.policy_pb2 import GetModelInfoRequest, GetModelInfoResponse, ModelCard
 from uwcql.protos.tensors import Floats, as_floats
@@ -57,7 +57,7 @@ class AsyncPolicyClient(ClientSettings):
         if not isinstance(observation, Mapping):
             return as_floats(observation, "observation")
         self._card = self._card or (await self.info()).card
-        return flatten_observation(observation, self._card.observation_fields)
+        return flatten_observation(observation, dict_entries(self._card))
 
     def _borrow(self) -> grpc.aio.Channel:
         channel = self._current = self._current or self._open_channel(grpc.aio)

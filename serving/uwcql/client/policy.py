@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import ArrayLike
 
-from uwcql.protos.card import flatten_observation
+from uwcql.protos.card import dict_entries, flatten_observation
 from uwcql.protos.errors import PolicyError
 from uwcql.protos.policy_pb2 import ModelCard
 from uwcql.protos.tensors import Flags, Floats, as_floats
@@ -101,5 +101,5 @@ class Policy(Protocol):
 def observation_array(observation: Observation, policy: Policy) -> Floats:
     """A dict stands for one row."""
     if type(observation) is not np.ndarray and isinstance(observation, Mapping):  # the first test is far quicker
-        return flatten_observation(observation, policy.card.observation_fields)
+        return flatten_observation(observation, dict_entries(policy.card))
     return as_floats(observation, "observation")

@@ -1,6 +1,7 @@
 """All that the blocking client and the asyncio one share: settings, requests, retries and errors."""
 
 import os
+import re
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -36,6 +37,10 @@ VARIABLES = {
     "certificate": "UWCQL_CLIENT_CERT",
     "key": "UWCQL_CLIENT_KEY",
 }
+
+
+def is_address(target: str | Path) -> bool:
+    return bool(re.fullmatch(r".+:\d+|unix:.+", str(target))) and not Path(target).exists()
 
 
 class ClientSettings:

@@ -1,4 +1,4 @@
-"""From a dataset to a policy file: `load_dataset`, `collect`, `train`, `export`, `calibrate` and `sweep`."""
+"""From a dataset to a policy file, and to evidence about it."""
 
 import importlib
 import os
@@ -12,15 +12,17 @@ if TYPE_CHECKING:
     from uwcql.trainer.calibrating import calibrate
     from uwcql.trainer.data.collecting import collect
     from uwcql.trainer.data.loading import load_dataset
+    from uwcql.trainer.estimation.estimating import estimate
     from uwcql.trainer.exporting import export
     from uwcql.trainer.sweeps.running import sweep
     from uwcql.trainer.training import train
 
-__all__ = ["calibrate", "collect", "export", "load_dataset", "sweep", "train"]
+__all__ = ["calibrate", "collect", "estimate", "export", "load_dataset", "sweep", "train"]
 
 _MODULES = {
     "calibrate": "calibrating",
     "collect": "data.collecting",
+    "estimate": "estimation.estimating",
     "export": "exporting",
     "load_dataset": "data.loading",
     "sweep": "sweeps.running",

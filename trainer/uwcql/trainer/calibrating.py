@@ -6,9 +6,10 @@ import onnx
 
 from uwcql.protos import defaults
 from uwcql.protos.errors import UwcqlError
-from uwcql.protos.files import check_policy_path, staged
+from uwcql.protos.files import check_suffix, staged
 from uwcql.serving import LocalPolicy
-from uwcql.trainer.data.loading import check_sizes, load_dataset
+from uwcql.trainer.data.columns import Columns
+from uwcql.trainer.data.loading import check_sizes, load_for_policy
 from uwcql.trainer.data.recordings import read_recordings, recorded_files
 from uwcql.trainer.detector.calibration import calibrate_model
 from uwcql.trainer.detector.healthy import choose_episodes
@@ -17,17 +18,21 @@ from uwcql.trainer.detector.healthy import choose_episodes
 MAX_STEPS = 500_000
 
 
-def calibrate(policy: str | Path, dataset: str | Path, out: str | Path | None = None) -> Path:
+def calibrate(
+    policy: str | Path, dataset: str | Path, out: str | Path | None = None, columns: Columns | None = None
+) -> Path:
     """`dataset` is a folder that `serve --record` filled, or anything that `train` reads. Actions do not change."""
     policy, source = Path(policy), Path(dataset)
-    out = check_policy_path(Path(out) if out else policy.with_name(f"{policy.stem}{defaults.CALIBRATED_SUFFIX}.onnx"))
+    out = check_suffix(Path(out or policy.with_name(f"{policy.stem}{defaults.CALIBRATED_SUFFIX}.onnx")), ".onnx")
     card = LocalPolicy(policy).card
     if out.exists() and out.samefile(policy):
         raise UwcqlError(f"{out} is the policy itself, and its calibration would be lost. Choose another --out.")
     if source.is_dir() and not any(source.iterdir()):
         raise UwcqlError(f"{source} is empty. A recorded episode is saved when it ends.")
-    episodes = read_recordings(source) if recorded_files(source) else load_dataset(dataset, card.environment.id or None)
-    check_sizes(episodes, card)
+    if recorded_files(source):
+        check_sizes(episodes := read_recordings(source), card)
+    else:
+        episodes = load_for_policy(dataset, card, columns)
     if len(episodes.rewards) > MAX_STEPS:
         episodes = episodes.select(choose_episodes(episodes, MAX_STEPS, seed=0))
     model = onnx.load(policy, load_external_data=False)

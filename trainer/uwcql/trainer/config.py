@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 
 from uwcql.protos import defaults
 from uwcql.protos.errors import UwcqlError
+from uwcql.trainer.data.columns import checked_columns
 from uwcql.trainer.recipes import READ_ONLY_BY, RECIPES
 
 MAX_CONFIG_BYTES = 2**16
@@ -22,6 +23,8 @@ class TrainConfig(BaseModel):
 
     dataset: str = Field(defaults.BUILTIN_DATASET, min_length=1)
     env: str | None = None
+    columns: dict[str, list[str]] | None = None
+    references: tuple[float, float] | None = None
     algo: Literal["uwcql", "cql", "td3bc", "fisher-brc", "bc"] = "uwcql"
     preset: Literal["paper"] | None = None
     steps: int = Field(15_000, ge=1, le=10**9)
@@ -88,6 +91,11 @@ class TrainConfig(BaseModel):
     @classmethod
     def _in_any_case(cls, name: object) -> object:
         return name.lower() if isinstance(name, str) else name
+
+    @field_validator("columns", mode="before")
+    @classmethod
+    def _by_role(cls, columns: object) -> object:
+        return checked_columns(columns) or None if isinstance(columns, Mapping) else columns
 
     @field_validator("ensemble_size")
     @classmethod

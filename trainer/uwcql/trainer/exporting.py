@@ -16,7 +16,7 @@ from uwcql.evaluator.evaluation import can_run, environment_for
 from uwcql.protos import defaults
 from uwcql.protos.card import METADATA_KEY, POLICY_FORMAT_VERSION, card_to_json, evidence_size
 from uwcql.protos.errors import UwcqlError
-from uwcql.protos.files import check_policy_path, staged
+from uwcql.protos.files import check_suffix, staged
 from uwcql.protos.policy_pb2 import ModelCard, UncertaintySummary
 from uwcql.trainer.agent import Agent
 from uwcql.trainer.data.dataset import Dataset
@@ -48,7 +48,7 @@ def export(
 
     `env` is the environment to calibrate in, if the run has none or its package must be imported.
     """
-    out = check_policy_path(Path(out))
+    out = check_suffix(Path(out), ".onnx")
     folder = RunFolder(Path(run)) if run else RunFolder.newest()
     config, card, checkpoint, sample = folder.config(), folder.card(), folder.checkpoint(), folder.sample()
     folder.check_not_diverged()

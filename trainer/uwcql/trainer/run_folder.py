@@ -30,7 +30,7 @@ from uwcql.trainer.sample import Sample
 RUN_FORMAT_VERSION = 1
 FORMAT_KEY = "format_version"
 
-CONFIG = "config.toml"
+CONFIG = defaults.RUN_SETTINGS
 CARD = "card.json"
 SAMPLE = "sample.safetensors"
 CHECKPOINT = "checkpoint.safetensors"

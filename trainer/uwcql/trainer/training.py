@@ -15,7 +15,7 @@ from uwcql.protos.errors import UwcqlError
 from uwcql.protos.policy_pb2 import ModelCard, TrainingSummary
 from uwcql.trainer.config import TrainConfig, parse_config, read_settings, validated
 from uwcql.trainer.data.dataset import Dataset
-from uwcql.trainer.data.loading import describe, load_dataset
+from uwcql.trainer.data.loading import IN_MEMORY, Source, describe, load_dataset
 from uwcql.trainer.detector.healthy import held_out_rows
 from uwcql.trainer.hardware import AUTOMATIC, resolve_hardware, using_threads
 from uwcql.trainer.loop import TrainingLoop
@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 
 def train(
-    dataset: str | Path | None = None,
+    dataset: Source | None = None,
     *,
     out: str | Path | None = None,
     config: str | Path | Mapping[str, Any] | None = None,
@@ -35,19 +35,22 @@ def train(
 ) -> Path:
     """Train a policy and return its run folder. `settings` are fields of `TrainConfig`, and override `config`'s.
 
+    `dataset` is anything that `load_dataset` reads, arrays among them.
     With `resume`, go on from the last checkpoint of `out` or of the newest run.
     If `out` has no run yet, `dataset` starts one.
     """
+    arrays = None if dataset is None or isinstance(dataset, str | Path) else dataset
+    dataset = dataset if dataset is None or isinstance(dataset, str | Path) else IN_MEMORY
     if resume and dataset and not out and RunFolder(Path(dataset)).exists():
         dataset, out = None, dataset
     given = _given_settings(dataset, config, settings)
     run = RunFolder(Path(out)) if out else RunFolder.newest() if resume else None
     if run and resume and run.exists():
-        _resume(run, given, settings.get("env"))
+        _resume(run, given, arrays, settings.get("env"))
         return run.path
     if resume and "dataset" not in given:
         raise UwcqlError(f"There is no run to resume in {out}. Check --out, or name a dataset to start one there.")
-    return _start(run, resolve_hardware(parse_config(given)), settings.get("env")).path
+    return _start(run, resolve_hardware(parse_config(given)), arrays, settings.get("env")).path
 
 
 def _given_settings(
@@ -58,17 +61,18 @@ def _given_settings(
     given |= {name: value for name, value in {**settings, "dataset": dataset}.items() if value is not None}
     if settings.get("env"):
         given["env"] = import_environment(settings["env"])
-    if isinstance(source := given.get("dataset"), str | Path):
+    if isinstance(source := given.get("dataset"), str | Path) and source is not IN_MEMORY:
         path = Path(source).expanduser()
         given["dataset"] = str(path.resolve() if source and path.exists() else source)
     return given
 
 
-def _start(run: RunFolder | None, config: TrainConfig, typed_env: str | None) -> RunFolder:
+def _start(run: RunFolder | None, config: TrainConfig, arrays: Source | None, typed_env: str | None) -> RunFolder:
     if run:
         run.check_free()
-    dataset = load_dataset(config.dataset, config.env)
-    card = describe(dataset, config.env)
+    dataset = _load(config, arrays)
+    card = describe(dataset, config.env, config.references)
+    card.columns.update({role: "\n".join(names) for role, names in (config.columns or {}).items()})
     card.format_version = POLICY_FORMAT_VERSION
     card.uwcql_version = version("uwcql")
     card.training.CopyFrom(TrainingSummary(algorithm=config.algo, preset=config.preset, seed=config.seed))
@@ -86,7 +90,7 @@ def _start(run: RunFolder | None, config: TrainConfig, typed_env: str | None) ->
     return run
 
 
-def _resume(run: RunFolder, given: dict[str, Any], typed_env: str | None) -> None:
+def _resume(run: RunFolder, given: dict[str, Any], arrays: Source | None, typed_env: str | None) -> None:
     config, card = run.config(), run.card()
     run.check_not_diverged()
     if config.device == "cuda" and not torch.cuda.is_available():
@@ -104,7 +108,7 @@ def _resume(run: RunFolder, given: dict[str, Any], typed_env: str | None) -> Non
         checkpoint = run.checkpoint()
         if Path(asked.dataset).is_absolute() and not Path(asked.dataset).exists():
             raise UwcqlError(f"The run's data is no longer at {asked.dataset}. Name its new place as the dataset.")
-        dataset = load_dataset(asked.dataset, config.env)
+        dataset = _load(asked, arrays)
         if dataset.summary().checksum != card.dataset.checksum:
             raise UwcqlError(
                 f"{asked.dataset} is not the data that {run.path} was started on. Name that, or start a new run."
@@ -127,6 +131,12 @@ def changed_settings(stored: TrainConfig, asked: TrainConfig) -> list[str]:
         for name, value in asked
         if name != "dataset" and value != getattr(stored, name) and (name, value) not in AUTOMATIC.items()
     ]
+
+
+def _load(config: TrainConfig, arrays: Source | None) -> Dataset:
+    if arrays is None and config.dataset == IN_MEMORY:
+        raise UwcqlError("This run's data was given as arrays. Pass them to `train` again.")
+    return load_dataset(config.dataset if arrays is None else arrays, config.env, config.columns)
 
 
 def _for_training(dataset: Dataset, card: ModelCard, seed: int) -> Dataset:

@@ -38,6 +38,9 @@ class Dataset:
     environment: Environment = field(default_factory=Environment)
     reference_returns: ReferenceReturns = field(default_factory=ReferenceReturns)
     observation_fields: tuple[ObservationField, ...] = ()
+    # A table's own names for its columns.
+    observation_names: tuple[str, ...] = ()
+    action_names: tuple[str, ...] = ()
     action_bounds: tuple[Floats, Floats] | None = None
 
     def whole_episodes(self) -> Flags:

@@ -1,43 +1,85 @@
 """From what a user names to a dataset, and to the model card that describes it."""
 
+import glob
 import logging
+import zipfile
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import h5py
 import numpy as np
 
-from uwcql.evaluator.environments import action_bounds, check_fit, choose_environment, make_environment
+from uwcql.evaluator.environments import (
+    action_bounds,
+    check_fit,
+    choose_environment,
+    given_references,
+    make_environment,
+)
 from uwcql.protos import defaults
 from uwcql.protos.card import default_names
 from uwcql.protos.errors import UwcqlError, first_line
 from uwcql.protos.policy_pb2 import ModelCard
 from uwcql.protos.tensors import Floats
-from uwcql.trainer.data import minari_folder
+from uwcql.trainer.data import minari_folder, tables
 from uwcql.trainer.data.collecting import builtin_dataset
-from uwcql.trainer.data.d4rl_file import read_d4rl
-from uwcql.trainer.data.dataset import Dataset
+from uwcql.trainer.data.columns import Columns, checked_columns
+from uwcql.trainer.data.dataset import Dataset, check_size
+from uwcql.trainer.data.flat_arrays import read_mapping
+from uwcql.trainer.data.hdf5_files import read_hdf5
 from uwcql.trainer.data.recordings import recorded_files
 
 logger = logging.getLogger(__name__)
 
+# A path or an id, arrays by name, or a pandas, Polars or Arrow table.
+Source = str | Path | Mapping[str, Any] | tables.Frame
+IN_MEMORY = "arrays"
+# Each observation value may come twice, as float64.
+_NPZ_BYTES_A_VALUE = 16
 
-def load_dataset(source: str | Path = defaults.BUILTIN_DATASET, env_id: str | None = None) -> Dataset:
-    """Read a D4RL HDF5 file, a Minari folder, or a Minari id, which is downloaded if it is not here yet."""
-    path = _locate(str(source))
+
+def load_dataset(
+    source: Source = defaults.BUILTIN_DATASET, env_id: str | None = None, columns: Columns | None = None
+) -> Dataset:
+    """Read a file, a Minari folder, a Minari id (downloaded if it is not here yet), a dict of arrays, or a data frame.
+
+    `columns` maps a table's own names, as in `{"obs": ["angle", "speed_*"], "reward": "profit"}`.
+    """
+    place = _locate(str(source)) if isinstance(source, str | Path) else source
+    source = source if isinstance(source, str | Path) else "the data"
     try:
-        if path.is_file() and h5py.is_hdf5(path):
-            return read_d4rl(path, env_id)
-        if folder := minari_folder.data_folder(path):
-            return minari_folder.read_minari(folder)
-        if path.is_file():
-            raise UwcqlError("it is not an HDF5 file. uwcql reads D4RL files and Minari datasets.")
-        if recorded_files(path):
-            raise UwcqlError("it holds recorded episodes, which have no rewards. They serve `uwcql calibrate`.")
-        raise UwcqlError("it has no data/metadata.json, so it is not a Minari dataset.")
+        dataset = _read(place, env_id, checked_columns(columns or {}))
+        if columns and not dataset.observation_names:
+            raise UwcqlError("it is not a table, so it has no columns to name. Leave them out.")
+        return dataset
     except UwcqlError as error:
         raise UwcqlError(f"Cannot use {source}: {error}") from None
     except Exception as error:  # on damaged files, Minari, h5py and Arrow raise errors of every kind
         raise UwcqlError(f"Cannot read {source}, which may be damaged or cut short: {first_line(error)}") from error
+
+
+def _read(place: Any, env_id: str | None, columns: dict[str, list[str]]) -> Dataset:
+    if isinstance(place, Mapping):
+        return read_mapping(place, IN_MEMORY, env_id)
+    if not isinstance(place, Path):
+        return tables.read_frame(place, IN_MEMORY, env_id, columns)
+    if folder := minari_folder.data_folder(place):
+        return minari_folder.read_minari(folder)
+    if place.is_dir():
+        if recorded_files(place):
+            raise UwcqlError("it holds recorded episodes, which have no rewards. They serve `uwcql calibrate`.")
+        raise UwcqlError("it has no data/metadata.json, so it is not a Minari dataset.")
+    if h5py.is_hdf5(place):
+        return read_hdf5(place, env_id)
+    if place.suffix.lower() == ".npz":
+        with zipfile.ZipFile(place) as archive:
+            check_size(sum(entry.file_size for entry in archive.infolist()) // _NPZ_BYTES_A_VALUE)
+        with np.load(place) as arrays:
+            return read_mapping(arrays, place.stem, env_id)
+    if place.suffix.lower() in (".parquet", ".pq"):
+        return tables.read_parquet(place, env_id, columns)
+    return tables.read_csv(place, env_id, columns)
 
 
 def _locate(source: str) -> Path:
@@ -57,19 +99,21 @@ def _locate(source: str) -> Path:
     return minari_folder.local_folder(source)
 
 
-def describe(dataset: Dataset, env_id: str | None = None) -> ModelCard:
+def describe(dataset: Dataset, env_id: str | None = None, references: tuple[float, float] | None = None) -> ModelCard:
     """The part of a model card that follows from the data and its environment.
 
     An environment that the user named must exist and fit. One that the data names is optional.
     """
-    environment, references = choose_environment(env_id, dataset.environment, dataset.reference_returns)
+    environment, known = choose_environment(env_id, dataset.environment, dataset.reference_returns)
     card = ModelCard(
         observation_size=dataset.observations.shape[1],
         action_size=dataset.actions.shape[1],
         observation_fields=dataset.observation_fields,
-        observation_names=default_names(dataset.observations.shape[1], dataset.observation_fields),
+        action_names=dataset.action_names,
+        observation_names=dataset.observation_names
+        or default_names(dataset.observations.shape[1], dataset.observation_fields),
         environment=environment,
-        reference_returns=references,
+        reference_returns=given_references(references) or known,
         dataset=dataset.summary(),
     )
     bounds = dataset.action_bounds
@@ -86,6 +130,21 @@ def describe(dataset: Dataset, env_id: str | None = None) -> ModelCard:
     card.action_low.extend(low.tolist())
     card.action_high.extend(high.tolist())
     return card
+
+
+def load_for_policy(source: Source, card: ModelCard, columns: Columns | None = None) -> Dataset:
+    """A table is read with the policy's own columns, in its order, unless `columns` says otherwise."""
+    if tables.is_table(source) and card.action_names:
+        trained = {role: names.split("\n") for role, names in card.columns.items()}
+        exact = {"obs": card.observation_names, "action": card.action_names}
+        columns = (
+            trained
+            | {role: [*map(glob.escape, names)] for role, names in exact.items()}
+            | checked_columns(columns or {})
+        )
+    dataset = load_dataset(source, card.environment.id or None, columns)
+    check_sizes(dataset, card)
+    return dataset
 
 
 def check_sizes(dataset: Dataset, card: ModelCard) -> None:

@@ -43,7 +43,7 @@ def _train_and_score(job: Job) -> None:
         train(asked.dataset, out=run.path, resume=True, env=job.env)
     else:
         # Do not train for minutes only to find that there is nothing to score in.
-        described = describe(load_dataset(job.settings["dataset"], env_id), env_id)
+        described = describe(load_dataset(job.settings["dataset"], env_id, job.settings.get("columns")), env_id)
         if not described.environment.id:
             raise UwcqlError("Its data names no environment to score in. Name one with --env.")
         environment_for(described, None)

@@ -1,0 +1,63 @@
+"""Writing the page."""
+
+import base64
+import io
+import json
+from collections.abc import Mapping, Sequence
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from matplotlib.figure import Figure
+
+from uwcql.evaluator.report import charts
+from uwcql.protos.errors import UwcqlError, first_line
+from uwcql.protos.files import check_suffix, staged
+
+MAX_EVALUATION_BYTES = 2**25
+
+
+def write_report(
+    out: Path,
+    title: str,
+    evaluation: Mapping[str, Any] | None = None,
+    run: Mapping[str, Any] | None = None,
+    log: Sequence[Mapping[str, Any]] = (),
+) -> None:
+    """`evaluation` is what `evaluate --json` prints, `run` what `inspect` says of a run, and `log` its metrics."""
+    check_suffix(out, ".html")
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters |= {"image": _image, "number": _number}
+    template = environment.from_string((resources.files(__package__) / "page.html").read_text(encoding="utf-8"))
+    try:
+        page = template.render(title=title, evaluation=evaluation, run=run, log=log, charts=charts)
+    except (LookupError, TypeError, ValueError, ArithmeticError, jinja2.UndefinedError) as error:
+        raise UwcqlError(
+            f"{title} is damaged, or is not a run or what `evaluate --json` prints: {first_line(error)}"
+        ) from error
+    with staged(out) as path:
+        path.write_text(page, encoding="utf-8")
+
+
+def read_evaluation(path: Path) -> Mapping[str, Any]:
+    if path.stat().st_size > MAX_EVALUATION_BYTES:
+        raise UwcqlError(f"{path} is too large for an evaluation: the limit is {MAX_EVALUATION_BYTES} bytes.")
+    try:
+        evaluation = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise UwcqlError(f"{path} is not JSON: {first_line(error)}") from None
+    if not isinstance(evaluation, dict) or "returns" not in evaluation:
+        raise UwcqlError(f"{path} is not what `uwcql evaluate --json` prints.")
+    return evaluation
+
+
+def _image(figure: Figure) -> str:
+    figure.savefig(drawing := io.BytesIO(), format="svg", metadata={"Date": None})
+    return f"data:image/svg+xml;base64,{base64.b64encode(drawing.getvalue()).decode()}"
+
+
+def _number(value: float | None, form: str = ",.1f") -> str:
+    return "n/a" if value is None else format(value, form)

@@ -1,0 +1,105 @@
+"""Which of a table's columns play which role."""
+
+import logging
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
+
+from uwcql.protos.errors import UwcqlError
+
+logger = logging.getLogger(__name__)
+
+# Names or patterns with `*`, by role.
+Columns = Mapping[str, str | Sequence[str]]
+
+USUAL_NAMES = {
+    "obs": ["obs", "obs_*"],
+    "action": ["action", "action_*"],
+    "reward": ["reward"],
+    "episode": ["episode"],
+    "step": ["step"],
+    "terminated": ["terminated"],
+    "truncated": ["truncated"],
+    "next_obs": [],  # each observation's name with `next_` before it
+}
+REQUIRED = ("obs", "action", "reward")
+SINGLE = ("reward", "episode", "step", "terminated", "truncated")
+# Leaving one of these out would join episodes or hide falls, and what it means is for the user to say.
+_UNCLEAR = {
+    "episode": r"(episode|ep|run|trial|traj|trajectory)[ _-]?(id|index|idx|no|number)?|episodes",
+    "terminated": r"(is[ _-]?)?(dones?|terminals?|terminations?)",
+    "truncated": r"(is[ _-]?)?(timeouts?|truncations?)",
+}
+
+
+def checked_columns(columns: Columns) -> dict[str, list[str]]:
+    checked = {}
+    for key, names in columns.items():
+        role = re.sub(r"observations?", "obs", str(key).strip().lower().replace("-", "_"))
+        role = role if role in USUAL_NAMES else role.removesuffix("s")
+        if role not in USUAL_NAMES:
+            raise UwcqlError(f"There is no column role {key!r}. The roles are {', '.join(USUAL_NAMES)}.")
+        listed = [names] if isinstance(names, str) else names
+        if not isinstance(listed, Sequence) or not all(isinstance(name, str) for name in listed):
+            raise UwcqlError(f"The columns for {role} must be a name or a list of names, not {names!r}.")
+        checked[role] = [name.strip() for name in listed if name.strip()]
+    return checked
+
+
+def matching(header: Sequence[str], patterns: Sequence[str]) -> list[int]:
+    """In the order of the patterns. Each one's columns keep the table's order, unless only numbers differ."""
+    names, found = [name.strip().lower() for name in header], list[int]()
+    for pattern in map(str.lower, patterns):
+        matches = [index for index, name in enumerate(names) if name == pattern]
+        matches = matches or [index for index, name in enumerate(names) if name and fnmatchcase(name, pattern)]
+        if len({re.sub(r"\d+", "0", names[index]) for index in matches}) == 1:
+            matches.sort(key=lambda index: [*map(int, re.findall(r"\d+", names[index]))])
+        found += matches
+    return list(dict.fromkeys(found))
+
+
+def assign_roles(header: Sequence[str], given: Mapping[str, list[str]]) -> dict[str, list[int]]:
+    """The positions of the columns of each role that the table has. A role that is given no name is absent."""
+    listing = ", ".join(name for name in header[:30] if name)[:400] + ", ..." * (len(header) > 30)
+    roles = {role: matching(header, given.get(role, usual)) for role, usual in USUAL_NAMES.items()}
+    for role in USUAL_NAMES:
+        if absent := [pattern for pattern in given.get(role, ()) if not matching(header, [pattern])]:
+            raise UwcqlError(f"it has no column {absent[0]!r}, for {role}. Its columns are {listing}.")
+        if role in REQUIRED and not roles[role]:
+            raise UwcqlError(
+                f"it has no column for {role}. Name it with --column {role}=NAME. Its columns are {listing}."
+            )
+    if "next_obs" not in given:
+        roles["next_obs"] = _next_observations(header, roles["obs"])
+    used = Counter(index for indices in roles.values() for index in indices)
+    for name, times in Counter(header[index].strip().lower() for index in used.elements()).items():
+        if times > 1:
+            raise UwcqlError(f"the column {name} comes twice, or has two roles.")
+    for role in SINGLE:
+        if len(roles[role]) > 1:
+            raise UwcqlError(
+                f"{role} is one column, but {', '.join(header[index] for index in roles[role])} all match."
+            )
+    if roles["next_obs"] and len(roles["next_obs"]) != len(roles["obs"]):
+        raise UwcqlError(f"it has {len(roles['obs'])} columns for obs, and {len(roles['next_obs'])} for next_obs.")
+
+    unused = [name.strip() for index, name in enumerate(header) if index not in used and name.strip()]
+    for role, pattern in _UNCLEAR.items():
+        unclear = [name for name in unused if re.fullmatch(pattern, name.lower())]
+        if unclear and not roles[role] and role not in given:
+            raise UwcqlError(
+                f"it has a column {unclear[0]} but none for {role}. "
+                f"If that is it, say --column {role}={unclear[0]}; if not, --column {role}=."
+            )
+    if unused:
+        logger.info("Leaving out the columns %s", ascii(unused[:20]))
+    return {role: indices for role, indices in roles.items() if indices}
+
+
+def _next_observations(header: Sequence[str], observations: list[int]) -> list[int]:
+    places = {name.strip().lower(): index for index, name in enumerate(header)}
+    wanted = [f"next_{header[index].strip().lower()}" for index in observations]
+    if (missing := [name for name in wanted if name not in places]) and len(missing) < len(wanted):
+        raise UwcqlError(f"it has some next observations, but no column {missing[0]}.")
+    return [] if missing else [places[name] for name in wanted]

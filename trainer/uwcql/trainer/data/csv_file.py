@@ -1,0 +1,101 @@
+"""Finding the header and the rows of a CSV file, as people and spreadsheets save one."""
+
+import csv
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from uwcql.protos.errors import UwcqlError
+from uwcql.trainer.data.columns import REQUIRED, USUAL_NAMES, matching
+
+SEPARATORS = ",;\t|"
+MAX_BYTES = 24 * 10**9
+# The header must lie within these.
+HEAD_LINES, HEAD_BYTES = 100, 2**20
+BLOCK_BYTES = 2**22
+
+
+class CsvFile:
+    def __init__(self, path: Path, given: Mapping[str, list[str]]) -> None:
+        if path.stat().st_size > MAX_BYTES:
+            raise UwcqlError(f"it has {path.stat().st_size:,} bytes, and the limit for a CSV file is {MAX_BYTES:,}.")
+        self._path = path
+        with pa.input_stream(path) as stream:  # which unpacks a .gz
+            lines = stream.read(HEAD_BYTES).splitlines()[:HEAD_LINES]
+        candidates = [
+            (number, separator, next(csv.reader([_text(line, number)], delimiter=separator, skipinitialspace=True), []))
+            for number, line in enumerate(lines, 1)
+            for separator in SEPARATORS
+        ]
+        if not candidates:
+            raise UwcqlError("it is empty.")
+
+        def likeness(candidate: tuple[int, str, list[str]]) -> tuple[int, int]:
+            cells = candidate[2]
+            roles = sum(bool(matching(cells, given.get(role, USUAL_NAMES[role]))) for role in REQUIRED)
+            return roles * (len(cells) >= len(REQUIRED)), sum(bool(re.match(r"\s*[^\W\d]", cell)) for cell in cells)
+
+        self._header_line, self.separator, self.header = max(candidates, key=likeness)
+
+    def batches(self, wanted: Sequence[int]) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
+        """The text of those columns, with each row's line number. Blank rows are left out."""
+        misfits: list[Any] = []
+
+        def on_misfit(row: Any) -> str:
+            misfits.append(row)
+            return "error" if row.text.strip(f'{self.separator} \t"') else "skip"
+
+        names = [str(index) for index in range(len(self.header))]
+        options = (
+            pyarrow.csv.ReadOptions(
+                use_threads=False, block_size=BLOCK_BYTES, skip_rows=self._header_line, column_names=names
+            ),
+            pyarrow.csv.ParseOptions(
+                self.separator, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=on_misfit
+            ),
+            pyarrow.csv.ConvertOptions(
+                column_types=dict.fromkeys(names, pa.string()), include_columns=[*map(str, wanted)]
+            ),
+        )
+        line = self._header_line + 1
+        try:
+            for batch in pyarrow.csv.open_csv(self._path, *options):
+                skipped = [row.number for row in misfits if row.number >= line]
+                lines = np.setdiff1d(np.arange(line, line + len(batch) + len(skipped)), skipped, assume_unique=True)[
+                    : len(batch)
+                ]
+                line = lines[-1] + 1 if len(batch) else line
+                misfits[:] = [row for row in misfits if row.number >= line]
+                if pc.any(_is_blank(batch.column(0))).as_py():
+                    filled = pc.invert(reduce(pc.and_, map(_is_blank, batch.columns)))
+                    batch, lines = batch.filter(filled), lines[filled.to_numpy(zero_copy_only=False)]
+                yield batch, lines
+        except pa.ArrowInvalid as error:
+            if misfits and "Expected" in str(error):
+                row = misfits[-1]
+                raise UwcqlError(
+                    f"line {row.number} has {row.actual_columns} cells, but the header has {row.expected_columns}. "
+                    "The file may be cut short, or a cell may hold the separator."
+                ) from None
+            if "Empty CSV" not in str(error):
+                raise
+
+
+def _is_blank(cells: pa.Array) -> pa.Array:
+    return pc.equal(pc.utf8_trim_whitespace(cells), "")
+
+
+def _text(line: bytes, number: int) -> str:
+    try:
+        return line.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise UwcqlError(
+            f"line {number} is not UTF-8 text. Save a table as UTF-8 CSV or as .parquet; arrays go in .npz or HDF5."
+        ) from None

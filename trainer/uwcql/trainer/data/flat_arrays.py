@@ -1,0 +1,172 @@
+"""Arrays with a row for each step and the episodes end to end: D4RL's layout, and what most readers produce."""
+
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from uwcql.protos.errors import UwcqlError, first_line
+from uwcql.protos.tensors import Flags, Floats, as_floats
+from uwcql.trainer.data.dataset import ROUNDING, Dataset, check_finite, check_size
+
+logger = logging.getLogger(__name__)
+
+REQUIRED = ("observations", "actions", "rewards", "terminals")
+# d3rlpy marks every episode's end as `episode_terminals`, where D4RL marks the time limits as `timeouts`.
+OPTIONAL = ("next_observations", "timeouts", "episode_terminals")
+_OTHER_NAMES = {
+    **{"obs": "observations", "action": "actions", "reward": "rewards", "next_obs": "next_observations"},
+    **dict.fromkeys(("terminated", "terminations"), "terminals"),
+    **dict.fromkeys(("truncated", "truncations"), "timeouts"),
+}
+# Actions count as choices if they are whole numbers with at most this many values, each taken this often on average.
+DISCRETE_VALUES, DISCRETE_REPEATS = 10, 3
+
+
+def find_arrays(keys: Iterable[str]) -> dict[str, str]:
+    """What each of our arrays is called among `keys`."""
+    keys, found = list(keys), dict[str, str]()
+    for key in keys:
+        name = _OTHER_NAMES.get(key.lower(), key.lower())
+        if name in (*REQUIRED, *OPTIONAL) and found.setdefault(name, key) != key:
+            raise UwcqlError(f"it has two arrays for {name}: {found[name]} and {key}.")
+    if missing := [name for name in REQUIRED if name not in found]:
+        raise UwcqlError(f"it lacks the arrays {', '.join(missing)}; it has {', '.join(keys[:20]) or 'none'}.")
+    return found
+
+
+def check_layout(stored: Mapping[str, Any]) -> None:
+    """Needs only shapes and types, so a file's arrays can be checked before they are read."""
+    for name in (name for name in (*REQUIRED, *OPTIONAL) if name in stored):
+        array = stored[name]
+        if not getattr(array, "shape", None) or array.dtype.kind not in "biuf" or not array.size:
+            raise UwcqlError(f"{name} is empty or is not an array of numbers.")
+        if len(array) != len(stored["observations"]):
+            raise UwcqlError(f"{name} has {len(array)} rows, but observations has {len(stored['observations'])}.")
+        if array.ndim > 2:
+            raise UwcqlError(f"{name} has shape {array.shape}. uwcql needs one row of numbers a step, not images.")
+        if name.endswith("observations") and array.size != stored["observations"].size:
+            raise UwcqlError(f"{name} has shape {array.shape}, but observations has {stored['observations'].shape}.")
+    check_size(stored["observations"].size + stored["actions"].size)
+
+
+def read_mapping(arrays: Mapping[str, Any], name: str, env_id: str | None) -> Dataset:
+    """From arrays in memory, which are left as they are, or those of an open `.npz` file."""
+    found = {}
+    for ours, key in find_arrays(map(str, arrays)).items():
+        try:
+            found[ours] = np.asarray(arrays[key])
+        except ValueError as error:
+            raise UwcqlError(
+                f"{key} is not an array of numbers with rows of equal length: {first_line(error)}"
+            ) from None
+    if "next_observations" in found:
+        found["next_observations"] = found["next_observations"].copy()
+    return from_arrays(found, name, env_id)
+
+
+def from_arrays(stored: Mapping[str, np.ndarray], name: str, env_id: str | None, **details: Any) -> Dataset:
+    """`env_id` gives the time limit of data that does not mark its time limits. It may change `next_observations`."""
+    check_layout(stored)
+    _check_continuous(stored["actions"])
+    arrays: dict[str, Any] = {key: _convert(key, array) for key, array in stored.items()}
+    observations, terminals = arrays["observations"], arrays["terminals"]
+    ends = _episode_ends(arrays, env_id or "")
+    last_rows = np.flatnonzero(ends)
+    first_rows = np.concatenate([[0], last_rows[:-1] + 1])
+    following_rows = np.minimum(last_rows + 1, len(ends) - 1)
+
+    # A step at a time limit is usable only if the file has its real successor. A terminal step needs none.
+    if "next_observations" in arrays:
+        next_observations = arrays["next_observations"]
+        # Files made by shifting `observations` up a row put the next episode's start here.
+        unknown = (next_observations[last_rows] == observations[following_rows]).all(axis=1)
+        unknown_successors = last_rows[unknown & (following_rows > last_rows)]
+    else:
+        next_observations = np.roll(observations, -1, axis=0)
+        unknown_successors = last_rows
+    next_observations[unknown_successors] = observations[unknown_successors]
+    usable = np.ones_like(ends)
+    usable[unknown_successors] = terminals[unknown_successors]
+    if not usable.any():
+        raise UwcqlError("no step in it has a known next observation.")
+
+    rows = slice(None) if usable.all() else usable
+    return Dataset(
+        name=name,
+        observations=observations[rows],
+        actions=arrays["actions"][rows],
+        rewards=arrays["rewards"][rows],
+        next_observations=next_observations[rows],
+        terminals=terminals[rows],
+        episode_lengths=np.add.reduceat(usable, first_rows, dtype=np.int64),
+        episode_returns=np.add.reduceat(arrays["rewards"], first_rows, dtype=np.float64),
+        **details,
+    )
+
+
+def _check_continuous(actions: np.ndarray) -> None:
+    some = actions.reshape(len(actions), -1)[:: max(1, len(actions) // 100_000)]
+    if actions.dtype.kind == "f" and (some != some.round()).any():
+        return
+    values = max(len(np.unique(column)) for column in some.T)
+    is_typical = actions.dtype.kind != "f" or len(some) >= DISCRETE_REPEATS * values
+    if 1 < values <= DISCRETE_VALUES and is_typical:
+        raise UwcqlError(
+            f"its actions take only {values} whole values, so they look discrete. uwcql needs continuous actions."
+        )
+
+
+def _convert(name: str, stored: np.ndarray) -> Floats | Flags:
+    is_table = name.endswith(("observations", "actions"))
+    if not is_table and stored.size != len(stored):
+        raise UwcqlError(f"{name} has shape {stored.shape}, but must have one value a step.")
+    shape = (len(stored), -1) if is_table else (-1,)
+    exact = stored.reshape(shape)
+    values = check_finite(as_floats(exact, name), name)
+    if name == "observations" and exact.dtype.itemsize > values.dtype.itemsize:
+        check_precision(exact, range(exact.shape[1]))
+    if is_table or name == "rewards":
+        return values
+    if (odd := np.flatnonzero((values != 0) & (values != 1))).size:
+        raise UwcqlError(f"{name} has {values[odd[0]]} at row {odd[0]}, where only 0 or 1 can stand.")
+    return values.astype(bool)
+
+
+def check_precision(observations: np.ndarray, columns: Sequence[object]) -> None:
+    """Policies take float32, which would erase a signal that rides on a far larger offset, as a timestamp does."""
+    offset, spread = np.abs(observations[0]), np.ptp(observations, axis=0)
+    # Smaller offsets and spreads than these are a constant with a simulator's rounding on it.
+    if (lost := np.flatnonzero((offset > 10) & (spread > 1e-12 * offset) & (spread < 4 * ROUNDING * offset))).size:
+        raise UwcqlError(
+            f"column {columns[lost[0]]} of observations varies by only {spread[lost[0]]:.3g} around "
+            f"{offset[lost[0]]:.3g}, which float32 cannot hold. "
+            "Subtract that offset, here and when you call the policy."
+        )
+
+
+def _episode_ends(arrays: dict[str, Any], env_id: str) -> Flags:
+    ends: Flags = arrays["terminals"].copy()
+    ends[-1] = True  # files are cut at a row count
+    if marks := [arrays[name] for name in ("timeouts", "episode_terminals") if name in arrays]:
+        ends |= np.any(marks, axis=0)
+        return ends
+
+    if "next_observations" in arrays:
+        jumps = (arrays["next_observations"][:-1] != arrays["observations"][1:]).any(axis=1)
+        if 0 < jumps.sum() < len(jumps) / 2:  # more than that means shuffled rows, not episodes
+            ends[:-1] |= jumps
+            return ends
+    spec = gym.registry.get(env_id)
+    if spec and (limit := spec.max_episode_steps):
+        start = 0
+        for end in np.flatnonzero(ends).tolist():
+            ends[start + limit - 1 : end : limit] = True
+            start = end + 1
+    else:
+        logger.warning(
+            "The data marks no time limits and has no known environment: episodes end only at its terminals."
+        )
+    return ends

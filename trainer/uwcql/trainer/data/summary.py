@@ -1,0 +1,96 @@
+"""What `inspect` says of a dataset."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from uwcql.evaluator.environments import import_environment
+from uwcql.protos.card import normalized_score
+from uwcql.protos.policy_pb2 import ModelCard
+from uwcql.protos.tensors import Floats
+from uwcql.trainer.data.columns import Columns
+from uwcql.trainer.data.dataset import Dataset
+from uwcql.trainer.data.glitches import plausible_range
+from uwcql.trainer.data.loading import Source, describe, load_dataset
+
+FEW_TRANSITIONS = 5000
+_NAMED = 8
+
+
+def summarize_dataset(
+    source: Source,
+    env: str | None = None,
+    columns: Columns | None = None,
+    references: tuple[float, float] | None = None,
+) -> dict[str, Any]:
+    env_id = import_environment(env) if env else None
+    dataset = load_dataset(source, env_id, columns)
+    card = describe(dataset, env_id, references)
+    whole = dataset.whole_episodes()
+    action_names = card.action_names or [f"action_{index}" for index in range(card.action_size)]
+    ranges = {
+        "observations": _ranges(dataset.observations, card.observation_names),
+        "actions": _ranges(dataset.actions, action_names),
+    }
+    return {
+        "kind": "dataset",
+        "name": dataset.name,
+        "env_id": card.environment.id or None,
+        "transitions": card.dataset.transitions,
+        "episodes": card.dataset.episodes,
+        "terminals": card.dataset.terminals,
+        "observation_size": card.observation_size,
+        "action_size": card.action_size,
+        "mean_return": card.dataset.mean_return,
+        "normalized_score": normalized_score(card.dataset.mean_return, card.reference_returns),
+        "returns": _spread(dataset.episode_returns[whole]),
+        "lengths": _spread(dataset.episode_lengths),
+        "rewards": _spread(dataset.rewards),
+        **ranges,
+        "warnings": list(_suspicions(dataset, card, ranges["observations"], ranges["actions"])),
+    }
+
+
+def _spread(values: np.ndarray) -> dict[str, float]:
+    return {"min": float(values.min()), "median": float(np.median(values)), "max": float(values.max())}
+
+
+def _ranges(rows: Floats, names: Sequence[str]) -> dict[str, dict[str, float]]:
+    columns = zip(names, rows.min(0).tolist(), rows.mean(0, np.float64).tolist(), rows.max(0).tolist(), strict=True)
+    return {name: {"min": low, "mean": mean, "max": high} for name, low, mean, high in columns}
+
+
+def _suspicions(
+    dataset: Dataset, card: ModelCard, observations: dict[str, Any], actions: dict[str, Any]
+) -> Iterator[str]:
+    def about(problem: str, names: Sequence[str]) -> Iterator[str]:
+        if names:
+            yield f"{problem}: {', '.join(names[:_NAMED])}" + f" and {len(names) - _NAMED} more" * (len(names) > _NAMED)
+
+    columns = observations | actions
+    yield from about(
+        "These columns never change", [name for name, each in columns.items() if each["min"] == each["max"]]
+    )
+    outside = zip(observations.items(), *plausible_range(dataset.observations), strict=True)
+    glitchy = [name for (name, each), low, high in outside if each["min"] < low or each["max"] > high]
+    yield from about("These sensors have a few readings far from the rest, which may be glitches", glitchy)
+    bounded = zip(actions.items(), card.action_low, card.action_high, strict=True)
+    clipped = [name for (name, each), low, high in bounded if each["min"] < low or each["max"] > high]
+    yield from about("These actions pass their bounds, and will be clipped", clipped)
+    rises = np.ravel((dataset.next_observations > dataset.observations)[~dataset.terminals].all(0))
+    yield from about(
+        "These sensors rise at every step, like a clock",
+        [name for name, rise in zip(observations, rises, strict=True) if rise],
+    )
+    alike: dict[tuple[float, ...], list[str]] = {}
+    for name, each in columns.items():
+        alike.setdefault(tuple(each.values()), []).append(name)
+    for (low, _, high), names in alike.items():
+        yield from about("These columns seem to be copies", names if len(names) > 1 and low < high else [])
+    if dataset.rewards.min() == dataset.rewards.max() and not card.dataset.terminals:
+        yield "Every reward is the same and no episode terminates, so no action is better than another"
+    if fragments := int((~dataset.whole_episodes()).sum()):
+        yield f"{fragments} episodes are cut off early, and are left out of the returns"
+    if card.dataset.transitions < FEW_TRANSITIONS:
+        yield f"There are fewer than {FEW_TRANSITIONS:,} transitions, which is little to learn from"

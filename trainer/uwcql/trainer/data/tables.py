@@ -1,0 +1,161 @@
+"""Tables with a row for each step: CSV, Parquet and data frames."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from decimal import Decimal
+from pathlib import Path
+from typing import Any, Protocol
+
+import h5py
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet
+
+from uwcql.protos.errors import UwcqlError
+from uwcql.trainer.data.cells import CellReader, Place, check_filled
+from uwcql.trainer.data.columns import assign_roles
+from uwcql.trainer.data.csv_file import CsvFile
+from uwcql.trainer.data.dataset import Dataset, check_size
+from uwcql.trainer.data.flat_arrays import check_precision, from_arrays
+
+logger = logging.getLogger(__name__)
+
+Given = Mapping[str, list[str]]
+# The wanted columns of some rows, and those rows' numbers.
+Batches = Iterable[tuple[pa.RecordBatch, np.ndarray]]
+_ARRAYS = {"obs": "observations", "action": "actions", "reward": "rewards", "next_obs": "next_observations"}
+_FLAGS = {"terminated": "terminals", "truncated": "timeouts"}
+
+
+class Frame(Protocol):
+    def __arrow_c_stream__(self, requested_schema: Any = None) -> Any: ...
+
+
+def is_table(source: object) -> bool:
+    if not isinstance(source, str | Path):
+        return not isinstance(source, Mapping)
+    path = Path(source).expanduser()
+    return path.is_file() and path.suffix.lower() not in (".npz", ".json") and not h5py.is_hdf5(path)
+
+
+def read_csv(path: Path, env_id: str | None, given: Given) -> Dataset:
+    file = CsvFile(path, given)
+    table = _Table(file.header, given, "line", CellReader(commas_are_decimal=file.separator == ";"))
+    return table.read(file.batches(table.wanted), path.name.split(".")[0] or path.name, env_id)
+
+
+def read_parquet(path: Path, env_id: str | None, given: Given) -> Dataset:
+    with pyarrow.parquet.ParquetFile(path) as file:
+        header = file.schema_arrow.names
+        table = _Table(header, given, "row", CellReader())
+        table.check_size(file.metadata.num_rows)
+        names = [header[index] for index in table.wanted]
+        return table.read(
+            _numbered(batch.select(names) for batch in file.iter_batches(columns=names)), path.stem, env_id
+        )
+
+
+def read_frame(frame: Frame, name: str, env_id: str | None, given: Given) -> Dataset:
+    if not hasattr(frame, "__arrow_c_stream__"):
+        raise UwcqlError(f"it is a {type(frame).__name__}. Give a path, a dict of arrays or a data frame.")
+    reader = pa.RecordBatchReader.from_stream(frame)
+    table = _Table(reader.schema.names, given, "row", CellReader())
+    return table.read(_numbered(batch.select(table.wanted) for batch in reader), name, env_id)
+
+
+def _numbered(batches: Iterable[pa.RecordBatch]) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
+    first = 0
+    for batch in batches:
+        yield batch, np.arange(first, first := first + len(batch))
+
+
+class _Table:
+    def __init__(self, header: Sequence[str], given: Given, row_word: str, cells: CellReader) -> None:
+        roles = assign_roles(header, given)
+        self._names = {role: tuple(header[index].strip() for index in indices) for role, indices in roles.items()}
+        self.wanted = [index for indices in roles.values() for index in indices]
+        self._row_word, self._cells = row_word, cells
+
+    def check_size(self, rows: int) -> None:
+        check_size(rows * (len(self._names["obs"]) + len(self._names["action"])))
+
+    def read(self, batches: Batches, name: str, env_id: str | None) -> Dataset:
+        parts = self._convert(batches)
+        numbers = np.concatenate(parts.pop("numbers"))
+        episodes = _ranks(pa.chunked_array(parts.pop("episode"))) if "episode" in parts else None
+        steps = np.concatenate(parts.pop("step")).ravel() if "step" in parts else None
+        order = None if episodes is None else np.lexsort([episodes] if steps is None else [steps, episodes])
+        rows = slice(None) if order is None or (np.diff(order) > 0).all() else order
+        # One role at a time, so that no more than one is held twice.
+        arrays = {(_ARRAYS | _FLAGS)[role]: np.concatenate(parts.pop(role))[rows] for role in list(parts)}
+        if "terminals" not in arrays:
+            logger.info("There is no `terminated` column, so no episode is taken to end in a fall or a goal.")
+            arrays["terminals"] = np.zeros((len(numbers), 1), bool)
+        if episodes is not None:
+            arrays["timeouts"] = self._ends(
+                episodes[rows], None if steps is None else steps[rows], numbers[rows], arrays
+            )
+        return from_arrays(
+            arrays, name, env_id, observation_names=self._names["obs"], action_names=self._names["action"]
+        )
+
+    def _convert(self, batches: Batches) -> dict[str, list[Any]]:
+        parts: defaultdict[str, list[Any]] = defaultdict(list)
+        extremes, rows = [], 0
+        for batch, numbers in batches:
+            if not len(batch):
+                continue
+            self.check_size(rows := rows + len(batch))
+            parts["numbers"].append(numbers)
+            columns, place = iter(batch.columns), self._place(numbers)
+            for role, names in self._names.items():
+                if role == "episode":
+                    parts[role].append(_labels(next(columns), names[0], place))
+                    continue
+                convert = self._cells.flags if role in _FLAGS else self._cells.numbers
+                values = np.stack([convert(next(columns), name, place) for name in names])
+                if role == "obs":
+                    extremes += [values.min(axis=1), values.max(axis=1)]
+                parts[role].append(values.T.astype(np.float64 if role == "step" else np.float32, order="C"))
+        if not rows:
+            raise UwcqlError("it has no rows.")
+        self._cells.finish()
+        check_precision(np.array(extremes), self._names["obs"])
+        return parts
+
+    def _place(self, numbers: np.ndarray) -> Place:
+        return lambda index: f"{self._row_word} {numbers[index]}"
+
+    def _ends(
+        self, episodes: np.ndarray, steps: np.ndarray | None, numbers: np.ndarray, arrays: Mapping[str, np.ndarray]
+    ) -> np.ndarray:
+        ends: np.ndarray = np.diff(episodes, append=-1) != 0
+        place = self._place(numbers)
+        for role in _FLAGS.keys() & self._names.keys():
+            if (early := np.flatnonzero(arrays[_FLAGS[role]].ravel() * ~ends)).size:
+                raise UwcqlError(
+                    f"{place(early[0])}, column {self._names[role][0]} ends an episode "
+                    f"that goes on in {place(early[0] + 1)}. Give each episode an id of its own, and its rows in order."
+                )
+        if steps is not None and (twice := np.flatnonzero((np.diff(steps) == 0) & ~ends[:-1])).size:
+            raise UwcqlError(f"{place(twice[0])} and {place(twice[0] + 1)} have the same episode and the same step.")
+        return ends
+
+
+def _labels(cells: pa.Array, name: str, place: Place) -> pa.Array:
+    labels = pc.utf8_trim_whitespace(cells.cast(pa.string()))
+    check_filled(pc.if_else(pc.is_in(pc.utf8_lower(labels), pa.array(["", "nan"])), None, labels), name, place)
+    return labels
+
+
+def _ranks(labels: pa.ChunkedArray) -> np.ndarray:
+    """Each row's episode, counted in the order of the ids, so that the order of the rows does not matter."""
+    distinct = labels.unique()
+    keys: list[Any] = distinct.to_pylist()
+    with suppress(ArithmeticError):
+        keys = [Decimal(key.replace(",", ".")) for key in keys]
+    ranks = {key: rank for rank, key in enumerate(sorted(set(keys)))}
+    return np.take([ranks[key] for key in keys], np.asarray(pc.index_in(labels, distinct)))

@@ -1,0 +1,137 @@
+"""`estimate`: a policy's discounted value from logged data alone, beside that of the logged behaviour."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from uwcql.evaluator.statistics import confidence_interval, critical_t
+from uwcql.protos import defaults
+from uwcql.protos.errors import UwcqlError
+from uwcql.protos.tensors import Floats
+from uwcql.serving import LocalPolicy
+from uwcql.trainer.data.columns import Columns
+from uwcql.trainer.data.dataset import Dataset
+from uwcql.trainer.data.loading import Source, load_for_policy
+from uwcql.trainer.estimation.fitted_q import MEMBERS, FittedQ, Transitions
+from uwcql.trainer.estimation.support import supported_share
+from uwcql.trainer.hardware import cpu_precision, keep_freed_memory, using_threads
+from uwcql.trainer.scales import Scales
+
+MAX_ROWS, MAX_STARTS, SUPPORT_ROWS = 300_000, 5000, 100_000
+LEAST_ROWS = 100
+# With fewer whole episodes than this, stretches of them count as episodes too.
+LEAST_STARTS = 10
+# A horizon ends where rewards count for less than this.
+NEGLIGIBLE = 1e-3
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Values are discounted sums over `horizon` steps from the data's starts. Intervals are 95% ones."""
+
+    value: float
+    value_interval: tuple[float, float]
+    behaviour_value: float
+    behaviour_interval: tuple[float, float] | None
+    support: float
+    discount: float
+    horizon: int
+
+
+def estimate(
+    policy: str | Path,
+    dataset: Source,
+    discount: float = defaults.ESTIMATE_DISCOUNT,
+    steps: int = defaults.ESTIMATE_STEPS,
+    seed: int = defaults.SEED,
+    columns: Columns | None = None,
+) -> Estimate:
+    if not (0 < discount < 1 and steps >= 1 and 0 <= seed < 2**32):
+        raise UwcqlError("The discount must lie between 0 and 1, the steps be 1 or more, and the seed 0 or more.")
+    judged = LocalPolicy(policy)
+    data, card = load_for_policy(dataset, judged.card, columns), judged.card
+    if len(data.rewards) < LEAST_ROWS:
+        raise UwcqlError(
+            f"{data.name} has {len(data.rewards)} transitions, and an estimate needs {LEAST_ROWS} or more."
+        )
+    horizon = _horizon(data, discount)
+    rng, generator = np.random.default_rng(seed), torch.Generator().manual_seed(seed)
+    starts, lengths = (part[:MAX_STARTS] for part in rng.permutation(_starts(data, horizon), axis=1))
+    logged = [
+        float(data.rewards[start : start + n] @ discount ** np.arange(n))
+        for start, n in zip(starts, lengths, strict=True)
+    ]
+    scales = Scales(card.observation_size, card.action_low[:], card.action_high[:])
+    scales.fit(data, scale_rewards=True)
+
+    def states(observations: Floats) -> Tensor:
+        return scales.normalize_observations(torch.from_numpy(observations)).to(getattr(torch, cpu_precision()))
+
+    def own_actions(observations: Floats) -> Tensor:
+        return scales.normalize_actions(torch.from_numpy(judged.model.decide(observations).action))
+
+    rows = rng.permutation(len(data.rewards))[:MAX_ROWS]
+    transitions = Transitions(
+        observations=states(data.observations[rows]),
+        actions=scales.normalize_actions(torch.from_numpy(data.actions[rows])).clamp(-1, 1),
+        rewards=torch.from_numpy(data.rewards[rows]) / scales.reward_scale,
+        next_observations=states(data.next_observations[rows]),
+        next_actions=own_actions(data.next_observations[rows]),
+        goes_on=torch.from_numpy(~data.terminals[rows]).float(),
+        episodes=torch.from_numpy(np.sort(starts).searchsorted(rows, "right")),
+    )
+    keep_freed_memory()
+    with using_threads(1):
+        fitted = FittedQ(transitions, discount, horizon, steps, generator)
+        first = data.observations[starts]
+        values = (fitted.values(states(first), own_actions(first)) * scales.reward_scale).numpy()
+        some = slice(SUPPORT_ROWS)
+        chosen = own_actions(data.observations[rows[: SUPPORT_ROWS // 10]])
+        support = supported_share(
+            transitions.observations[some], transitions.actions[some], chosen, steps // 6, generator
+        )
+
+    value = float(values.mean())
+    if not math.isfinite(value):
+        raise UwcqlError("The estimate diverged. Try a lower --discount.")
+    # Each member is one bootstrap draw, so their deviation is itself the standard error.
+    error = math.hypot(values.mean(1).std(ddof=1), values.mean(0).std() / len(starts) ** 0.5)
+    margin = critical_t(MEMBERS - 1) * error
+    return Estimate(
+        value,
+        (value - margin, value + margin),
+        float(np.mean(logged)),
+        confidence_interval(logged),
+        support,
+        discount,
+        horizon,
+    )
+
+
+def _horizon(data: Dataset, discount: float) -> int:
+    """The usual length of an episode that is cut off or, if most end by themselves, the longest."""
+    lengths = data.episode_lengths[data.episode_lengths > 0]
+    cut_off = lengths[~data.terminals[lengths.cumsum() - 1]]
+    usual = (
+        np.quantile(cut_off, 0.25, weights=cut_off, method="inverted_cdf")
+        if 2 * cut_off.sum() > lengths.sum()
+        else lengths.max()
+    )
+    return max(1, min(int(usual), math.ceil(math.log(NEGLIGIBLE, discount))))
+
+
+def _starts(data: Dataset, horizon: int) -> NDArray[np.int64]:
+    """The first rows, and the lengths, of the stretches that last the horizon or end by themselves."""
+    lengths = data.episode_lengths[data.episode_lengths > 0]
+    ends = lengths.cumsum()
+    starts = ends - lengths
+    if len(starts) < LEAST_STARTS:
+        starts = np.concatenate([np.arange(start, end, horizon) for start, end in zip(starts, ends, strict=True)])
+        ends = ends[ends.searchsorted(starts, "right")]
+    is_whole = (ends - starts >= horizon) | data.terminals[ends - 1]
+    return np.stack([starts, np.minimum(ends - starts, horizon)])[:, is_whole]

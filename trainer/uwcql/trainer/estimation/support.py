@@ -1,0 +1,29 @@
+"""How much of what a policy does the data has seen done."""
+
+import torch
+from torch import Tensor
+
+from uwcql.trainer.actors import BehaviourModel
+from uwcql.trainer.adam import Adam
+
+WIDTH, BATCH_SIZE, LEARNING_RATE = 128, 256, 3e-3
+# A tenth of the rows judge, and the model passes over the others this often at most, or it would learn them by heart.
+MAX_PASSES = 30
+# An action is supported if it is likelier than this share of the logged ones.
+LEAST_LIKELY = 0.05
+
+
+def supported_share(
+    observations: Tensor, logged: Tensor, chosen: Tensor, steps: int, generator: torch.Generator
+) -> float:
+    """`logged` are the data's actions at shuffled `observations`, and `chosen` the policy's at the first tenth."""
+    judged = max(1, len(logged) // 10)
+    model = BehaviourModel(observations.shape[1], logged.shape[1], WIDTH, generator)
+    optimizer, steps = Adam(model, LEARNING_RATE), min(steps, MAX_PASSES * len(logged) // BATCH_SIZE)
+    for step in range(steps):
+        rows = torch.randint(judged, len(logged), (BATCH_SIZE,), generator=generator)
+        optimizer.learning_rate.fill_(LEARNING_RATE * (1 - step / steps))
+        optimizer.minimize(-model(observations[rows], logged[rows]).mean())
+    with torch.no_grad():
+        usual, own = (model(observations[:judged], actions[:judged]) for actions in (logged, chosen))
+    return float((own >= usual.quantile(LEAST_LIKELY)).float().mean())
