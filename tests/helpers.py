@@ -83,6 +83,16 @@ def write_hdf5(path, arrays, **attributes):
     return Path(path)
 
 
+def write_plant_log(path, headings):
+    """`Point` as a CSV file, with whole-number actions from 0 to 100 and a constant sensor."""
+    arrays = point_arrays()
+    columns = dict(zip(("level", "pressure"), arrays["observations"].T, strict=True))
+    columns |= {"valve": arrays["actions"].round(), "profit": arrays["rewards"], "batch": np.arange(4000) // 20}
+    table = np.column_stack([columns[name] for name in headings])
+    np.savetxt(path, table, delimiter=",", header=",".join(headings.values()), comments="")
+    return path
+
+
 def write_settings(path, **settings):
     Path(path).write_text("".join(f"{name} = {value!r}\n" for name, value in settings.items()))
     return path

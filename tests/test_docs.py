@@ -1,10 +1,12 @@
 import json
 import re
+import shlex
 import tomllib
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
-from helpers import ROOT
+from helpers import QUICK, ROOT, fetch, serving, uwcql, write_plant_log, write_settings
 
 from uwcql.serving import PolicyServer
 from uwcql.trainer.config import TrainConfig, parse_config
@@ -55,9 +57,44 @@ def test_links_lead_somewhere(page):
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
 
 
-@pytest.mark.parametrize(("page", "printed"), [("README.md", "["), ("docs/serving.md", "INVALID_ARGUMENT")])
+@pytest.mark.parametrize(
+    ("page", "printed"), [("README.md", "["), ("docs/api.md", "INVALID_ARGUMENT"), ("docs/uncertainty.md", "False")]
+)
 def test_the_client_examples_run(page, printed, hopper_policy, capsys):
-    [example] = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     with PolicyServer(hopper_policy, port=0, metrics_port=0) as server:
-        exec(example.replace("127.0.0.1:50051", server.address).replace("zeros(17)", "zeros(11)"), {})
+        for example in examples:
+            exec(example.replace("127.0.0.1:50051", server.address).replace("zeros(17)", "zeros(11)"), {})
     assert capsys.readouterr().out.startswith(printed)
+
+
+@pytest.mark.parametrize(("page", "product"), [("README.md", "report.html"), ("docs/own-data.md", "policy.onnx")])
+def test_the_commands_of_the_guides_run_in_order(page, product):
+    """As written, but with a short run and on free ports."""
+    write_plant_log(
+        "log.csv", {"level": "obs_0", "pressure": "obs_1", "valve": "action_0", "profit": "reward", "batch": "episode"}
+    )
+    block = next(
+        block
+        for block in re.findall(r"```sh\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+        if "uwcql train" in block
+    )
+    with ExitStack() as stack:
+        for command, *arguments in (shlex.split(line, comments=True)[1:] for line in block.splitlines()):
+            if command == "serve":
+                server = stack.enter_context(serving(*arguments))
+                continue
+            arguments += {
+                "train": ["--config", write_settings("quick.toml", **QUICK)],
+                "estimate": ["--steps", 20],
+            }.get(command, [])
+            uwcql(command, *([server.address] if command == "evaluate" else []), *arguments)
+    assert Path(product).is_file()
+
+
+def test_every_metric_and_server_option_is_in_the_manual(point_policy, other_point_policy):
+    with PolicyServer(point_policy, port=0, metrics_port=0, shadow=other_point_policy, record="seen") as server:
+        scraped = set(re.findall(r"^# TYPE (uwcql_\w+)", fetch(server.metrics_url), re.MULTILINE))
+    assert scraped == set(re.findall(r"^\| `(uwcql_\w+)`", (ROOT / "docs/api.md").read_text(), re.MULTILINE))
+    options = set(re.findall(r"^  (--[\w-]+)", uwcql("serve", "--help").stdout, re.MULTILINE)) - {"--help"}
+    assert options == set(re.findall(r"^\| `(--[\w-]+)", (ROOT / "docs/serving.md").read_text(), re.MULTILINE))

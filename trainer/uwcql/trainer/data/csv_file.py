@@ -58,7 +58,10 @@ class CsvFile:
                 use_threads=False, block_size=BLOCK_BYTES, skip_rows=self._header_line, column_names=names
             ),
             pyarrow.csv.ParseOptions(
-                self.separator, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=on_misfit
+                delimiter=self.separator,
+                newlines_in_values=True,
+                ignore_empty_lines=False,
+                invalid_row_handler=on_misfit,
             ),
             pyarrow.csv.ConvertOptions(
                 column_types=dict.fromkeys(names, pa.string()), include_columns=[*map(str, wanted)]
@@ -84,7 +87,7 @@ class CsvFile:
                     f"line {row.number} has {row.actual_columns} cells, but the header has {row.expected_columns}. "
                     "The file may be cut short, or a cell may hold the separator."
                 ) from None
-            if "Empty CSV" not in str(error):
+            if not re.match("Empty CSV|Could not skip", str(error)):  # which a header alone gives
                 raise
 
 
