@@ -22,7 +22,6 @@ from uwcql.evaluator.fault_report import fault_report
 from uwcql.evaluator.fault_spec import FaultSpec
 from uwcql.evaluator.faults import FAULTS
 from uwcql.evaluator.rollout import unwrapped
-from uwcql.evaluator.statistics import auroc
 from uwcql.evaluator.watching import STEPS_BEFORE_FALL, watch
 from uwcql.serving import LocalPolicy, PolicyServer
 from uwcql.serving.alarm import AlarmSettings
@@ -49,6 +48,14 @@ class Keeping(gym.ObservationWrapper):
     def observation(self, observation):
         self._episode.append(np.float32(observation))
         return observation
+
+
+def auroc(healthy, faulty):
+    """The chance that a faulty step scores above a healthy one. A tie counts as half."""
+    ordered = np.sort(healthy)
+    return float(
+        (np.searchsorted(ordered, faulty, "left") + np.searchsorted(ordered, faulty, "right")).mean() / 2 / len(ordered)
+    )
 
 
 def policy_file(folder, dataset, **settings):

@@ -94,6 +94,14 @@ def test_each_lane_has_its_own_memory_until_it_is_reset(open_episode):
     assert (fresh.alarm, fresh.alarm_level) == (False, 0)
 
 
+@pytest.mark.parametrize("method", ["reset", "clear_alarm"])
+def test_a_bare_reset_or_clear_covers_every_lane(open_episode, method):
+    episode = open_episode(fallback_action=50)
+    assert [episode.act([[1000 + 9 * (index % 2), 7]] * 3) for index in range(99)][-1].alarm.all()
+    getattr(episode, method)()
+    assert not episode.act([[1000, 7]] * 3).alarm.any()
+
+
 def test_lanes_are_limited(open_episode, monkeypatch):
     monkeypatch.setattr(defaults, "MAX_LANES", 2)
     episode = open_episode()
@@ -232,6 +240,14 @@ def test_a_recording_holds_what_was_applied_and_a_long_one_comes_in_parts(point_
     ]
     with pytest.raises(UwcqlError, match="no rewards"):
         train("seen")
+
+
+def test_recordings_are_matched_to_a_policy_by_name(point_policy, hopper_policy):
+    Path("seen").mkdir()
+    np.savez("seen/one.npz", observations=[[7, 1000], [7, 1001]], actions=[[51]], observation_names=["obs_1", "obs_0"])
+    assert LocalPolicy(calibrate(point_policy, "seen", "new.onnx")).card.calibration.observation_means == [1001, 7]
+    with pytest.raises(UwcqlError, match="other sensors"):
+        calibrate(hopper_policy, "seen", "new.onnx")
 
 
 def test_calibrate_names_its_mistakes(point_policy, hopper_policy, point_file):

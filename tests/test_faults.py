@@ -12,7 +12,6 @@ from uwcql.evaluator.environments import make_environment
 from uwcql.evaluator.fault_report import fault_report
 from uwcql.evaluator.fault_spec import FaultSpec, parse_fault
 from uwcql.evaluator.faults import FAULTS
-from uwcql.evaluator.statistics import auroc
 from uwcql.evaluator.watching import Watched
 from uwcql.protos.errors import UwcqlError
 from uwcql.protos.policy_pb2 import Environment, ReferenceReturns
@@ -125,7 +124,3 @@ def test_the_report_counts_early_alarms_as_misses_and_leaves_out_short_episodes(
     assert (report.return_lost, report.score_lost, report.episodes_reached) == (50, 25, 4)
     assert (report.alarm_share, report.prompt_alarm_share, report.median_delay) == (0.5, 0.25, 32)
     assert (report.delays, report.suspects) == ([4, 60, None, None, None], {"knee": 2})
-
-
-def test_auroc_counts_a_tie_as_half():
-    assert auroc([3, 1, 2, 4], [2, 5]) == (1.5 / 4 + 1) / 2

@@ -18,7 +18,9 @@ from uwcql.protos.errors import UwcqlError
 from uwcql.protos.policy_pb2 import Environment
 from uwcql.serving import LocalPolicy
 from uwcql.trainer import estimate, train
+from uwcql.trainer.data.dataset import from_episodes
 from uwcql.trainer.data.summary import summarize_dataset
+from uwcql.trainer.estimation.behaviour import logged_value
 from uwcql.trainer.run_summary import report_run
 
 OWN_ENV = {"env": {"PYTHONPATH": str(ROOT / "tests")}}
@@ -147,3 +149,12 @@ def test_the_estimate_command(point_policy, hopper_policy, point_file):
     assert "logged behaviour" in uwcql("estimate", point_policy, point_file, "--steps", 5).stdout
     with pytest.raises(UwcqlError, match="the policy has 11 and 3"):
         estimate(hopper_policy, point_file)
+
+
+def test_episodes_that_were_cut_off_count_as_the_others_went_on():
+    # One crashes at its first step, one is cut off there, and one earns 2 more.
+    rewards, falls = [np.float32(each) for each in ([1], [1], [1, 2])], [np.bool(each) for each in ([1], [0], [0, 0])]
+    rows = [[np.zeros((len(each) + extra, 1), "f4") for each in rewards] for extra in (1, 0)]
+    data = from_episodes("three", *rows, rewards, falls)
+    value, _ = logged_value(data, np.arange(3), data.episode_lengths, 0.5, np.random.default_rng(0))
+    assert value == pytest.approx(1 + 0.5 * (2 / 3) * 2)

@@ -1,6 +1,7 @@
 """Several models, reloading, shadows and batching."""
 
 import asyncio
+import re
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -43,7 +44,10 @@ def test_a_bad_file_is_refused_and_the_old_one_goes_on(point_policy, other_point
     path, good = Path(shutil.copy(point_policy, "arm.onnx")), other_point_policy.read_bytes()
     with PolicyServer(path, **FREE) as server, PolicyClient(server.address) as client:
         old = client.act(ROW).action
-        for count, content in enumerate([b"", good[: len(good) // 2], good[:-20], hopper_policy.read_bytes(), None], 1):
+        swapped = good.replace(b"obs_0", b"obs_x").replace(b"obs_1", b"obs_0").replace(b"obs_x", b"obs_1")
+        for count, content in enumerate(
+            [b"", good[: len(good) // 2], good[:-20], hopper_policy.read_bytes(), swapped, None], 1
+        ):
             path.unlink() if content is None else path.write_bytes(content)
             wait_for(lambda count=count: metric(server.metrics_url, "uwcql_reloads_total", outcome="refused") == count)
             assert client.act(ROW).action == old
@@ -51,7 +55,8 @@ def test_a_bad_file_is_refused_and_the_old_one_goes_on(point_policy, other_point
         wait_for(lambda: client.act(ROW).action != old)
         assert metric(server.metrics_url, "uwcql_model_info", version=client.info().version) == 1
     causes = [record.cause for record in caplog.records if record.message == "reload refused"]
-    assert "has 11 observations, 3 actions and a critic, and its clients expect 2 observations" in causes[3]
+    assert re.search("has 11 observations .* its clients expect 2 observations", causes[3])
+    assert "(obs_1, obs_0)" in causes[4]
 
 
 def test_100_reloads_under_load_fail_and_mix_no_step(point_policy, other_point_policy, monkeypatch):

@@ -89,13 +89,13 @@ def test_bad_proposals_and_lanes_are_refused(client):
     assert "proposed action has NaN" in refusal(client.score, ROW, [np.nan])[1]
     assert "needs one proposed action" in refusal(client.score, [ROW, ROW], [[1]])[1]
     with client.episode() as episode:
-        assert "whole numbers" in refusal(episode.act, ROW, [-1])[1]
+        assert all("whole numbers" in refusal(episode.act, ROW, lanes)[1] for lanes in ([-1], 3, None))
         assert episode.act([ROW, ROW], lanes=np.array([9, 4])).action.shape == (2, 1)
         assert "a lane of its own" in refusal(episode.act, [ROW, ROW], [4, 4])[1]
         assert "failed earlier" in refusal(episode.act, ROW)[1]
 
 
-@pytest.mark.parametrize("timeout", [None, 0, np.inf, np.nan])
+@pytest.mark.parametrize("timeout", [None, "5", 0, np.inf, np.nan])
 def test_a_client_always_has_a_deadline(timeout):
     assert "timeout" in refusal(PolicyClient, "127.0.0.1:1", timeout)[1]
 
@@ -264,3 +264,15 @@ def test_floats_written_one_by_one_are_read_too(channel, client):
     tensor = b"".join(b"\x15" + np.float32(value).tobytes() for value in ROW)
     reply = channel.unary_unary("/uwcql.v1.PolicyService/Act")(bytes([0x0A, len(tensor)]) + tensor)
     assert policy_pb2.ActResponse.FromString(reply).decisions.action.values == client.act(ROW).action.tolist()
+
+
+def test_labelled_observations_go_by_name(client):
+    class Frame:
+        columns = ("obs_1", "obs_0")
+
+        def __getitem__(self, name):
+            return np.array({"obs_0": [1100, 900], "obs_1": [7, 7]}[name])
+
+    assert client.act({"obs_1": 7, "obs_0": 1100}).action == client.act(ROW).action
+    assert_array_equal(client.act(Frame()).action, client.act([ROW, [900, 7]]).action)
+    assert "no entry 'obs_0'" in refusal(client.act, {"level": 1100, "obs_1": 7})[1]

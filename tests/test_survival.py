@@ -82,14 +82,20 @@ def test_the_asyncio_client_has_the_same_answers_and_failures(point_policy):
         return caught.value.code
 
     async def run(server, expected):
+        deadline = time.monotonic() + 30
         async with AsyncPolicyClient(server.address, timeout=1) as client:
             await client.check_health()
             assert (await client.info()).name == "point"
             assert (await client.act(ROW)).action == (await client.score(ROW, [3])).action == expected
             async with client.episode() as episode:
                 assert (await episode.act(ROW)).action == expected
+                step, code = await asyncio.gather(episode.act(ROW), failure(episode.act(ROW)))
+                assert (step.action, code) == (expected, "FAILED_PRECONDITION")
                 assert await failure(episode.act([np.nan, 7])) == "INVALID_ARGUMENT"
                 assert await failure(episode.act(ROW)) == "FAILED_PRECONDITION"
+            await client.episode().act(ROW)  # and dropped
+            while metric(server.metrics_url, "uwcql_open_episodes"):
+                await asyncio.wait_for(asyncio.sleep(0.02), deadline - time.monotonic())
             frozen, killed = client.episode(), client.episode()
             await asyncio.gather(frozen.act(ROW), killed.act(ROW))
             server.send_signal(signal.SIGSTOP)

@@ -111,6 +111,25 @@ def test_columns_are_ordered_by_number_or_else_as_written_or_asked():
     assert load(text, observations=["tilt [°]", "obs_*"]).observation_names == ("Tilt [°]", "obs_x", "obs_vx")
 
 
+def test_odd_but_sound_tables():
+    assert load("obs_10,obs_t,obs_2,action,reward\n1,2,3,0.5,1\n1,2,3,0.5,1").observation_names == (
+        "obs_2",
+        "obs_t",
+        "obs_10",
+    )
+    named = load("a,b,next_a,next_b,action,reward\n1,10,2,20,0.5,1", obs=["b", "a"], next_obs="next_*")
+    assert named.next_observations.tolist() == [[20, 2]]
+    for ids, episodes in [(("1.1", "1.10"), 2), (("1_11", "11_1"), 2), (("1", "1.0"), 1)]:
+        rows = "".join(f"{label},1,0.5,1\n" * 2 for label in ids)
+        assert len(load(f"episode,obs,action,reward\n{rows}").episode_lengths) == episodes
+    gapped = load("step,obs,action,reward\n" + "".join(f"{step},{step},0.5,1\n" for step in (0, 1, 500, 501)))
+    assert gapped.next_observations.ravel().tolist() == [1, 501]
+    assert len(load('obs,action,reward,note\n1,0.5,1,"two,\nlines"\n2,0.6,1,\n3,0.7,1,').rewards) == 2
+    for flags in (pa.array(["no", "yes"], pa.string_view()), pa.array(["no", "yes"]).dictionary_encode()):
+        frame = pa.table({"obs": [1, 2], "action": [0.5, 0.6], "reward": [1, 1], "terminated": flags})
+        assert load_dataset(frame).terminals.tolist() == [False, True]
+
+
 def test_a_step_column_orders_shuffled_rows():
     lines = [f"{step},{line}" for step, line in enumerate(LINES)]
     random.Random(0).shuffle(lines)
@@ -138,6 +157,10 @@ def test_a_step_column_orders_shuffled_rows():
         (CLEAN.replace("truncated", "next_obs_0"), "no column next_obs_1"),
         (CLEAN.encode("utf-16"), "not UTF-8"),
         (HEADER, "no rows"),
+        ('obs,action,reward,note\n1,0.5,1,"stuck\n2,0.6,1,\n3,0.7,1,\n', "line 2, column note opens a quotation mark"),
+        ("time,obs,action,reward\n1,1,0.5,1\n2,,,\n3,1,0.6,1", "line 3, column obs is empty"),
+        ("obs;action;reward\n999;5;1\n1.000;7;1", "could mark decimals or thousands"),
+        ("step,obs,action,reward\n2,1,0.5,1\n1,1,0.6,1", "the step does not rise"),
         ("", "is empty"),
         ("obs,action,reward\n" + "0.5,0,1\n0.7,2,1\n" * 10, "look discrete"),
         ("obs,action,reward\n1700000000.1,0.5,1\n1700000000.2,0.5,1", "column obs of observations varies by only"),

@@ -80,8 +80,8 @@ def uncertainty_metrics(scraped: str) -> str:
 
 
 def estimate_report(result: Estimate) -> str:
-    def value(mean: float, interval: tuple[float, float] | None) -> str:
-        return f"{mean:.4g}" + (", 95% interval {:.4g} to {:.4g}".format(*interval) if interval else "")
+    def value(mean: float, interval: tuple[float, float]) -> str:
+        return "{:.4g}, 95% interval {:.4g} to {:.4g}".format(mean, *interval)
 
     return "\n".join(
         [

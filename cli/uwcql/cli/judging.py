@@ -12,11 +12,11 @@ from typer import Argument, Option
 from uwcql.cli import display
 from uwcql.cli.failures import explained
 from uwcql.cli.options import (
+    FALLBACK_HELP,
+    FALSE_ALARM_HELP,
     ColumnOption,
     EnvOption,
     EpisodesOption,
-    FallbackOption,
-    FalseAlarmOption,
     FaultOption,
     JsonOption,
     ModelOption,
@@ -38,8 +38,8 @@ def evaluate(
     references: ReferencesOption = None,
     min_score: Annotated[float | None, Option(help="Exit with status 1 if the normalized score is lower.")] = None,
     video: Annotated[Path | None, Option(help="Film the first episode into this .mp4 or .gif file.")] = None,
-    false_alarm_rate: FalseAlarmOption = None,
-    fallback_action: FallbackOption = None,
+    false_alarm_rate: Annotated[float | None, Option(help=FALSE_ALARM_HELP)] = None,
+    fallback_action: Annotated[str | None, Option(help=FALLBACK_HELP)] = None,
     model: ModelOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -56,7 +56,14 @@ def evaluate(
     if min_score is not None:
         result.require_score(min_score)
     if not as_json:
-        print(display.next_command("report", target, *display.given(env=env, model=model, fault=fault)))
+        print(
+            display.next_command(
+                "report",
+                target,
+                *display.given(env=env, model=model, fault=fault),
+                *(("--references", *references) if references else ()),
+            )
+        )
 
 
 @explained("train")

@@ -25,21 +25,8 @@ FaultOption = Annotated[
 SeedOption = Annotated[int, Option(help="The first episode's seed; the others count up from it.")]
 JsonOption = Annotated[bool, Option("--json", help="Print one JSON object.")]
 EpisodesOption = Annotated[int, Option(help="How many episodes to run.")]
-FalseAlarmOption = Annotated[
-    float | None,
-    Option(
-        envvar="UWCQL_FALSE_ALARM_RATE",
-        help=f"The chance of an alarm in 1,000 healthy steps. Default: {defaults.FALSE_ALARM_RATE}.",
-    ),
-]
-FallbackOption = Annotated[
-    str | None,
-    Option(
-        envvar="UWCQL_FALLBACK_ACTION",
-        metavar="X,Y,...",
-        help="The action while an alarm is on. Default: the policy's.",
-    ),
-]
+FALSE_ALARM_HELP = f"The chance of an alarm in 1,000 healthy steps. Default: {defaults.FALSE_ALARM_RATE}."
+FALLBACK_HELP = "The action while an alarm is on, as X,Y,... Default: the policy's."
 
 
 def alarm_options(false_alarm_rate: float | None, fallback_action: str | None) -> dict[str, Any]:

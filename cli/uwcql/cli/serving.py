@@ -11,7 +11,7 @@ from typer import Argument, Option
 
 from uwcql.cli import display
 from uwcql.cli.failures import explained
-from uwcql.cli.options import FallbackOption, FalseAlarmOption, alarm_options
+from uwcql.cli.options import FALLBACK_HELP, FALSE_ALARM_HELP, alarm_options
 from uwcql.protos import defaults
 
 
@@ -38,8 +38,8 @@ def serve(
     metrics_port: Annotated[int, _setting("metrics-port", "The port for Prometheus.")] = defaults.METRICS_PORT,
     health_port: HealthPortOption = None,
     grace: Annotated[float, _setting("grace", "Seconds that open episodes get at shutdown.")] = defaults.GRACE_SECONDS,
-    false_alarm_rate: FalseAlarmOption = None,
-    fallback_action: FallbackOption = None,
+    false_alarm_rate: Annotated[float | None, _setting("false-alarm-rate", FALSE_ALARM_HELP)] = None,
+    fallback_action: Annotated[str | None, _setting("fallback-action", FALLBACK_HELP)] = None,
     record: Annotated[Path | None, _setting("record", "Save episodes in this folder, for `calibrate`.")] = None,
     shadow: Annotated[
         list[str] | None, _setting("shadow", "A policy to compare in the background.", metavar="[MODEL=]POLICY")
@@ -69,7 +69,10 @@ def serve(
     )  # fmt: skip
     with suppress(KeyboardInterrupt), server:  # a second signal ends the grace period
         print(f"Serving {', '.join(policies)} on {server.address}, with metrics at {server.metrics_url}")
-        print(display.next_command("evaluate", server.address), flush=True)
+        print(
+            display.next_command("evaluate" if server.default_card.environment.id else "inspect", server.address),
+            flush=True,
+        )
         gc.freeze()  # all that was imported lives for ever, so no collection need stall a step to walk it
         while True:
             time.sleep(1)  # not for ever: a signal that lands on another thread is handled only when this one wakes

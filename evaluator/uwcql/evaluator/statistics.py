@@ -1,9 +1,8 @@
-"""Confidence intervals, and how well a score tells faulty steps from healthy ones."""
+"""Confidence intervals."""
 
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 CONFIDENCE = 0.95
 
@@ -23,11 +22,3 @@ def critical_t(freedom: int) -> float:
     edges = np.linspace(0, np.pi / 2, 100_001)
     mass = np.cumsum(np.cos((edges[:-1] + edges[1:]) / 2) ** (freedom - 1))
     return float(freedom**0.5 * np.tan(np.interp(CONFIDENCE * mass[-1], mass, edges[1:])))
-
-
-def auroc(healthy: ArrayLike, faulty: ArrayLike) -> float:
-    """The chance that a faulty step scores above a healthy one. A tie counts as half."""
-    ordered = np.sort(healthy)
-    return float(
-        (np.searchsorted(ordered, faulty, "left") + np.searchsorted(ordered, faulty, "right")).mean() / 2 / len(ordered)
-    )

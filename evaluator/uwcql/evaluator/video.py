@@ -8,6 +8,7 @@ from contextlib import closing
 from pathlib import Path
 
 import numpy as np
+from gymnasium.envs.mujoco import MujocoEnv
 
 from uwcql.client import Policy
 from uwcql.evaluator.environments import Env, make_environment
@@ -58,7 +59,7 @@ def _frame(env: Env) -> np.ndarray:
         if frame.ndim != 3:
             raise ValueError("it gives no RGB frames")
     except Exception as error:  # each renderer has errors of its own
-        raise UwcqlError(
-            f"Cannot render the environment: {first_line(error)}. With no display, MuJoCo needs EGL (Debian's libegl1)."
-        ) from error
+        hint = "With no display, MuJoCo needs EGL (Debian's libegl1)." if isinstance(env.unwrapped, MujocoEnv) else ""
+        cause = "it needs `pip install pygame-ce`" if "pygame" in str(error) else first_line(error)
+        raise UwcqlError(f"Cannot render the environment: {cause}. {hint}".strip()) from error
     return frame

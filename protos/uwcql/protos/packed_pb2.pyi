@@ -16,7 +16,7 @@ class PackedTensor(_message.Message):
     def __init__(self, shape: _Optional[_Iterable[int]] = ..., values: _Optional[bytes] = ...) -> None: ...
 
 class PackedRequest(_message.Message):
-    __slots__ = ("observation", "lanes", "applied_action", "ended_lanes", "cleared_lanes", "model", "proposed_action")
+    __slots__ = ("observation", "lanes", "applied_action", "ended_lanes", "cleared_lanes", "model", "proposed_action", "end_all", "clear_all")
     OBSERVATION_FIELD_NUMBER: _ClassVar[int]
     LANES_FIELD_NUMBER: _ClassVar[int]
     APPLIED_ACTION_FIELD_NUMBER: _ClassVar[int]
@@ -24,6 +24,8 @@ class PackedRequest(_message.Message):
     CLEARED_LANES_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     PROPOSED_ACTION_FIELD_NUMBER: _ClassVar[int]
+    END_ALL_FIELD_NUMBER: _ClassVar[int]
+    CLEAR_ALL_FIELD_NUMBER: _ClassVar[int]
     observation: PackedTensor
     lanes: _containers.RepeatedScalarFieldContainer[int]
     applied_action: PackedTensor
@@ -31,7 +33,9 @@ class PackedRequest(_message.Message):
     cleared_lanes: _containers.RepeatedScalarFieldContainer[int]
     model: str
     proposed_action: PackedTensor
-    def __init__(self, observation: _Optional[_Union[PackedTensor, _Mapping]] = ..., lanes: _Optional[_Iterable[int]] = ..., applied_action: _Optional[_Union[PackedTensor, _Mapping]] = ..., ended_lanes: _Optional[_Iterable[int]] = ..., cleared_lanes: _Optional[_Iterable[int]] = ..., model: _Optional[str] = ..., proposed_action: _Optional[_Union[PackedTensor, _Mapping]] = ...) -> None: ...
+    end_all: bool
+    clear_all: bool
+    def __init__(self, observation: _Optional[_Union[PackedTensor, _Mapping]] = ..., lanes: _Optional[_Iterable[int]] = ..., applied_action: _Optional[_Union[PackedTensor, _Mapping]] = ..., ended_lanes: _Optional[_Iterable[int]] = ..., cleared_lanes: _Optional[_Iterable[int]] = ..., model: _Optional[str] = ..., proposed_action: _Optional[_Union[PackedTensor, _Mapping]] = ..., end_all: _Optional[bool] = ..., clear_all: _Optional[bool] = ...) -> None: ...
 
 class PackedDecisions(_message.Message):
     __slots__ = ("action", "q_value", "q_variance", "novelty", "uncertainty", "alarm_level", "alarms")

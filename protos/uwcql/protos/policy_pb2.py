@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19uwcql/protos/policy.proto\x12\x08uwcql.v1\"\'\n\x06Tensor\x12\r\n\x05shape\x18\x01 \x03(\r\x12\x0e\n\x06values\x18\x02 \x03(\x02\"\xae\x01\n\tDecisions\x12 \n\x06\x61\x63tion\x18\x01 \x01(\x0b\x32\x10.uwcql.v1.Tensor\x12\x0f\n\x07q_value\x18\x02 \x03(\x02\x12\x12\n\nq_variance\x18\x03 \x03(\x02\x12\x0f\n\x07novelty\x18\x04 \x03(\x02\x12\x13\n\x0buncertainty\x18\x05 \x03(\x02\x12\x13\n\x0b\x61larm_level\x18\x06 \x03(\x02\x12\x1f\n\x06\x61larms\x18\x07 \x03(\x0b\x32\x0f.uwcql.v1.Alarm\"8\n\x05\x41larm\x12\x0b\n\x03row\x18\x01 \x01(\r\x12\x10\n\x08suspects\x18\x02 \x03(\t\x12\x10\n\x08\x66\x61llback\x18\x03 \x01(\x08\"B\n\nActRequest\x12%\n\x0bobservation\x18\x01 \x01(\x0b\x32\x10.uwcql.v1.Tensor\x12\r\n\x05model\x18\x06 \x01(\t\"L\n\x0b\x41\x63tResponse\x12&\n\tdecisions\x18\x01 \x01(\x0b\x32\x13.uwcql.v1.Decisions\x12\x15\n\rmodel_version\x18\x03 \x01(\t\"\xab\x01\n\x0e\x45pisodeRequest\x12%\n\x0bobservation\x18\x01 \x01(\x0b\x32\x10.uwcql.v1.Tensor\x12\r\n\x05lanes\x18\x02 \x03(\r\x12(\n\x0e\x61pplied_action\x18\x03 \x01(\x0b\x32\x10.uwcql.v1.Tensor\x12\x13\n\x0b\x65nded_lanes\x18\x04 \x03(\r\x12\x15\n\rcleared_lanes\x18\x05 \x03(\r\x12\r\n\x05model\x18\x06 \x01(\t\"_\n\x0f\x45pisodeResponse\x12&\n\tdecisions\x18\x01 \x01(\x0b\x32\x13.uwcql.v1.Decisions\x12\r\n\x05lanes\x18\x02 \x03(\r\x12\x15\n\rmodel_version\x18\x03 \x01(\t\"o\n\x0cScoreRequest\x12%\n\x0bobservation\x18\x01 \x01(\x0b\x32\x10.uwcql.v1.Tensor\x12\r\n\x05model\x18\x06 \x01(\t\x12)\n\x0fproposed_action\x18\x07 \x01(\x0b\x32\x10.uwcql.v1.Tensor\"N\n\rScoreResponse\x12&\n\tdecisions\x18\x01 \x01(\x0b\x32\x13.uwcql.v1.Decisions\x12\x15\n\rmodel_version\x18\x03 \x01(\t\"$\n\x13GetModelInfoRequest\x12\r\n\x05model\x18\x01 \x01(\t\"g\n\x14GetModelInfoResponse\x12\x0c\n\x04name\x18\x01 \x01(\t\x12!\n\x04\x63\x61rd\x18\x02 \x01(\x0b\x32\x13.uwcql.v1.ModelCard\x12\x0f\n\x07version\x18\x03 \x01(\t\x12\r\n\x05names\x18\x04 \x03(\t\"\xb0\x05\n\tModelCard\x12\x16\n\x0e\x66ormat_version\x18\x01 \x01(\r\x12\x15\n\ruwcql_version\x18\x02 \x01(\t\x12\x18\n\x10observation_size\x18\x03 \x01(\r\x12\x13\n\x0b\x61\x63tion_size\x18\x04 \x01(\r\x12\x12\n\naction_low\x18\x05 \x03(\x02\x12\x13\n\x0b\x61\x63tion_high\x18\x06 \x03(\x02\x12\x36\n\x12observation_fields\x18\x07 \x03(\x0b\x32\x1a.uwcql.v1.ObservationField\x12*\n\x0b\x65nvironment\x18\x08 \x01(\x0b\x32\x15.uwcql.v1.Environment\x12\x35\n\x11reference_returns\x18\t \x01(\x0b\x32\x1a.uwcql.v1.ReferenceReturns\x12)\n\x07\x64\x61taset\x18\n \x01(\x0b\x32\x18.uwcql.v1.DatasetSummary\x12+\n\x08training\x18\x0b \x01(\x0b\x32\x19.uwcql.v1.TrainingSummary\x12\x31\n\x0buncertainty\x18\x0c \x01(\x0b\x32\x1c.uwcql.v1.UncertaintySummary\x12\x16\n\x0e\x61\x62sent_outputs\x18\r \x03(\t\x12\x19\n\x11observation_names\x18\x0e \x03(\t\x12\x1e\n\x16observation_deviations\x18\x0f \x03(\x02\x12*\n\x0b\x63\x61libration\x18\x10 \x01(\x0b\x32\x15.uwcql.v1.Calibration\x12\x14\n\x0c\x61\x63tion_names\x18\x11 \x03(\t\x12\x31\n\x07\x63olumns\x18\x12 \x03(\x0b\x32 .uwcql.v1.ModelCard.ColumnsEntry\x1a.\n\x0c\x43olumnsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\".\n\x10ObservationField\x12\x0c\n\x04path\x18\x01 \x03(\t\x12\x0c\n\x04size\x18\x02 \x01(\r\"J\n\x0b\x45nvironment\x12\n\n\x02id\x18\x01 \x01(\t\x12\x14\n\x0coptions_json\x18\x02 \x01(\t\x12\x19\n\x11max_episode_steps\x18\x03 \x01(\r\"2\n\x10ReferenceReturns\x12\x0e\n\x06random\x18\x01 \x01(\x01\x12\x0e\n\x06\x65xpert\x18\x02 \x01(\x01\"\x7f\n\x0e\x44\x61tasetSummary\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0btransitions\x18\x02 \x01(\r\x12\x10\n\x08\x65pisodes\x18\x03 \x01(\r\x12\x11\n\tterminals\x18\x04 \x01(\r\x12\x13\n\x0bmean_return\x18\x05 \x01(\x01\x12\x10\n\x08\x63hecksum\x18\x06 \x01(\r\"i\n\x0fTrainingSummary\x12\x11\n\talgorithm\x18\x01 \x01(\t\x12\r\n\x05steps\x18\x02 \x01(\r\x12\x0c\n\x04seed\x18\x03 \x01(\r\x12\x0e\n\x06preset\x18\x04 \x01(\t\x12\x16\n\x0eheld_out_steps\x18\x05 \x01(\r\"\x86\x01\n\x12UncertaintySummary\x12\x0f\n\x07novelty\x18\x01 \x01(\t\x12\x15\n\rcalibrated_on\x18\x02 \x01(\t\x12\x18\n\x10\x63\x61libration_rows\x18\x03 \x01(\r\x12\x17\n\x0f\x64ropout_samples\x18\x04 \x01(\r\x12\x15\n\rensemble_size\x18\x05 \x01(\r\"c\n\x0b\x43\x61libration\x12\x19\n\x11observation_means\x18\x01 \x03(\x02\x12\x12\n\ntail_start\x18\x02 \x01(\x01\x12\x11\n\ttail_rate\x18\x03 \x01(\x01\x12\x12\n\ntail_scale\x18\x04 \x01(\x01\x32\x90\x02\n\rPolicyService\x12\x32\n\x03\x41\x63t\x12\x14.uwcql.v1.ActRequest\x1a\x15.uwcql.v1.ActResponse\x12\x42\n\x07\x45pisode\x12\x18.uwcql.v1.EpisodeRequest\x1a\x19.uwcql.v1.EpisodeResponse(\x01\x30\x01\x12\x38\n\x05Score\x12\x16.uwcql.v1.ScoreRequest\x1a\x17.uwcql.v1.ScoreResponse\x12M\n\x0cGetModelInfo\x12\x1d.uwcql.v1.GetModelInfoRequest\x1a\x1e.uwcql.v1.GetModelInfoResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19uwcql/protos/policy.proto\x12\x08uwcql.v1\"\'\n\x06Tensor\x12\r\n\x05shape\x18\x01 \x03(\r\x12\x0e\n\x06values\x18\x02 \x03(\x02\"\xae\x01\n\tDecisions\x12 \n\x06\x61\x63tion\x18\x01 \x01(\x0b\x32\x10.uwcql.v1.Tensor\x12\x0f\n\x07q_value\x18\x02 \x03(\x02\x12\x12\n\nq_variance\x18\x03 \x03(\x02\x12\x0f\n\x07novelty\x18\x04 \x03(\x02\x12\x13\n\x0buncertainty\x18\x05 \x03(\x02\x12\x13\n\x0b\x61larm_level\x18\x06 \x03(\x02\x12\x1f\n\x06\x61larms\x18\x07 \x03(\x0b\x32\x0f.uwcql.v1.Alarm\"8\n\x05\x41larm\x12\x0b\n\x03row\x18\x01 \x01(\r\x12\x10\n\x08suspects\x18\x02 \x03(\t\x12\x10\n\x08\x66\x61llback\x18\x03 \x01(\x08\"B\n\nActRequest\x12%\n\x0bobservation\x18\x01 \x01(\x0b\x32\x10.uwcql.v1.Tensor\x12\r\n\x05model\x18\x06 \x01(\t\"L\n\x0b\x41\x63tResponse\x12&\n\tdecisions\x18\x01 \x01(\x0b\x32\x13.uwcql.v1.Decisions\x12\x15\n\rmodel_version\x18\x03 \x01(\t\"\xcf\x01\n\x0e\x45pisodeRequest\x12%\n\x0bobservation\x18\x01 \x01(\x0b\x32\x10.uwcql.v1.Tensor\x12\r\n\x05lanes\x18\x02 \x03(\r\x12(\n\x0e\x61pplied_action\x18\x03 \x01(\x0b\x32\x10.uwcql.v1.Tensor\x12\x13\n\x0b\x65nded_lanes\x18\x04 \x03(\r\x12\x15\n\rcleared_lanes\x18\x05 \x03(\r\x12\r\n\x05model\x18\x06 \x01(\t\x12\x0f\n\x07\x65nd_all\x18\x08 \x01(\x08\x12\x11\n\tclear_all\x18\t \x01(\x08\"_\n\x0f\x45pisodeResponse\x12&\n\tdecisions\x18\x01 \x01(\x0b\x32\x13.uwcql.v1.Decisions\x12\r\n\x05lanes\x18\x02 \x03(\r\x12\x15\n\rmodel_version\x18\x03 \x01(\t\"o\n\x0cScoreRequest\x12%\n\x0bobservation\x18\x01 \x01(\x0b\x32\x10.uwcql.v1.Tensor\x12\r\n\x05model\x18\x06 \x01(\t\x12)\n\x0fproposed_action\x18\x07 \x01(\x0b\x32\x10.uwcql.v1.Tensor\"N\n\rScoreResponse\x12&\n\tdecisions\x18\x01 \x01(\x0b\x32\x13.uwcql.v1.Decisions\x12\x15\n\rmodel_version\x18\x03 \x01(\t\"$\n\x13GetModelInfoRequest\x12\r\n\x05model\x18\x01 \x01(\t\"g\n\x14GetModelInfoResponse\x12\x0c\n\x04name\x18\x01 \x01(\t\x12!\n\x04\x63\x61rd\x18\x02 \x01(\x0b\x32\x13.uwcql.v1.ModelCard\x12\x0f\n\x07version\x18\x03 \x01(\t\x12\r\n\x05names\x18\x04 \x03(\t\"\xb0\x05\n\tModelCard\x12\x16\n\x0e\x66ormat_version\x18\x01 \x01(\r\x12\x15\n\ruwcql_version\x18\x02 \x01(\t\x12\x18\n\x10observation_size\x18\x03 \x01(\r\x12\x13\n\x0b\x61\x63tion_size\x18\x04 \x01(\r\x12\x12\n\naction_low\x18\x05 \x03(\x02\x12\x13\n\x0b\x61\x63tion_high\x18\x06 \x03(\x02\x12\x36\n\x12observation_fields\x18\x07 \x03(\x0b\x32\x1a.uwcql.v1.ObservationField\x12*\n\x0b\x65nvironment\x18\x08 \x01(\x0b\x32\x15.uwcql.v1.Environment\x12\x35\n\x11reference_returns\x18\t \x01(\x0b\x32\x1a.uwcql.v1.ReferenceReturns\x12)\n\x07\x64\x61taset\x18\n \x01(\x0b\x32\x18.uwcql.v1.DatasetSummary\x12+\n\x08training\x18\x0b \x01(\x0b\x32\x19.uwcql.v1.TrainingSummary\x12\x31\n\x0buncertainty\x18\x0c \x01(\x0b\x32\x1c.uwcql.v1.UncertaintySummary\x12\x16\n\x0e\x61\x62sent_outputs\x18\r \x03(\t\x12\x19\n\x11observation_names\x18\x0e \x03(\t\x12\x1e\n\x16observation_deviations\x18\x0f \x03(\x02\x12*\n\x0b\x63\x61libration\x18\x10 \x01(\x0b\x32\x15.uwcql.v1.Calibration\x12\x14\n\x0c\x61\x63tion_names\x18\x11 \x03(\t\x12\x31\n\x07\x63olumns\x18\x12 \x03(\x0b\x32 .uwcql.v1.ModelCard.ColumnsEntry\x1a.\n\x0c\x43olumnsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\".\n\x10ObservationField\x12\x0c\n\x04path\x18\x01 \x03(\t\x12\x0c\n\x04size\x18\x02 \x01(\r\"J\n\x0b\x45nvironment\x12\n\n\x02id\x18\x01 \x01(\t\x12\x14\n\x0coptions_json\x18\x02 \x01(\t\x12\x19\n\x11max_episode_steps\x18\x03 \x01(\r\"2\n\x10ReferenceReturns\x12\x0e\n\x06random\x18\x01 \x01(\x01\x12\x0e\n\x06\x65xpert\x18\x02 \x01(\x01\"\x7f\n\x0e\x44\x61tasetSummary\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0btransitions\x18\x02 \x01(\r\x12\x10\n\x08\x65pisodes\x18\x03 \x01(\r\x12\x11\n\tterminals\x18\x04 \x01(\r\x12\x13\n\x0bmean_return\x18\x05 \x01(\x01\x12\x10\n\x08\x63hecksum\x18\x06 \x01(\r\"i\n\x0fTrainingSummary\x12\x11\n\talgorithm\x18\x01 \x01(\t\x12\r\n\x05steps\x18\x02 \x01(\r\x12\x0c\n\x04seed\x18\x03 \x01(\r\x12\x0e\n\x06preset\x18\x04 \x01(\t\x12\x16\n\x0eheld_out_steps\x18\x05 \x01(\r\"\x86\x01\n\x12UncertaintySummary\x12\x0f\n\x07novelty\x18\x01 \x01(\t\x12\x15\n\rcalibrated_on\x18\x02 \x01(\t\x12\x18\n\x10\x63\x61libration_rows\x18\x03 \x01(\r\x12\x17\n\x0f\x64ropout_samples\x18\x04 \x01(\r\x12\x15\n\rensemble_size\x18\x05 \x01(\r\"c\n\x0b\x43\x61libration\x12\x19\n\x11observation_means\x18\x01 \x03(\x02\x12\x12\n\ntail_start\x18\x02 \x01(\x01\x12\x11\n\ttail_rate\x18\x03 \x01(\x01\x12\x12\n\ntail_scale\x18\x04 \x01(\x01\x32\x90\x02\n\rPolicyService\x12\x32\n\x03\x41\x63t\x12\x14.uwcql.v1.ActRequest\x1a\x15.uwcql.v1.ActResponse\x12\x42\n\x07\x45pisode\x12\x18.uwcql.v1.EpisodeRequest\x1a\x19.uwcql.v1.EpisodeResponse(\x01\x30\x01\x12\x38\n\x05Score\x12\x16.uwcql.v1.ScoreRequest\x1a\x17.uwcql.v1.ScoreResponse\x12M\n\x0cGetModelInfo\x12\x1d.uwcql.v1.GetModelInfoRequest\x1a\x1e.uwcql.v1.GetModelInfoResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -44,35 +44,35 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ACTRESPONSE']._serialized_start=383
   _globals['_ACTRESPONSE']._serialized_end=459
   _globals['_EPISODEREQUEST']._serialized_start=462
-  _globals['_EPISODEREQUEST']._serialized_end=633
-  _globals['_EPISODERESPONSE']._serialized_start=635
-  _globals['_EPISODERESPONSE']._serialized_end=730
-  _globals['_SCOREREQUEST']._serialized_start=732
-  _globals['_SCOREREQUEST']._serialized_end=843
-  _globals['_SCORERESPONSE']._serialized_start=845
-  _globals['_SCORERESPONSE']._serialized_end=923
-  _globals['_GETMODELINFOREQUEST']._serialized_start=925
-  _globals['_GETMODELINFOREQUEST']._serialized_end=961
-  _globals['_GETMODELINFORESPONSE']._serialized_start=963
-  _globals['_GETMODELINFORESPONSE']._serialized_end=1066
-  _globals['_MODELCARD']._serialized_start=1069
-  _globals['_MODELCARD']._serialized_end=1757
-  _globals['_MODELCARD_COLUMNSENTRY']._serialized_start=1711
-  _globals['_MODELCARD_COLUMNSENTRY']._serialized_end=1757
-  _globals['_OBSERVATIONFIELD']._serialized_start=1759
-  _globals['_OBSERVATIONFIELD']._serialized_end=1805
-  _globals['_ENVIRONMENT']._serialized_start=1807
-  _globals['_ENVIRONMENT']._serialized_end=1881
-  _globals['_REFERENCERETURNS']._serialized_start=1883
-  _globals['_REFERENCERETURNS']._serialized_end=1933
-  _globals['_DATASETSUMMARY']._serialized_start=1935
-  _globals['_DATASETSUMMARY']._serialized_end=2062
-  _globals['_TRAININGSUMMARY']._serialized_start=2064
-  _globals['_TRAININGSUMMARY']._serialized_end=2169
-  _globals['_UNCERTAINTYSUMMARY']._serialized_start=2172
-  _globals['_UNCERTAINTYSUMMARY']._serialized_end=2306
-  _globals['_CALIBRATION']._serialized_start=2308
-  _globals['_CALIBRATION']._serialized_end=2407
-  _globals['_POLICYSERVICE']._serialized_start=2410
-  _globals['_POLICYSERVICE']._serialized_end=2682
+  _globals['_EPISODEREQUEST']._serialized_end=669
+  _globals['_EPISODERESPONSE']._serialized_start=671
+  _globals['_EPISODERESPONSE']._serialized_end=766
+  _globals['_SCOREREQUEST']._serialized_start=768
+  _globals['_SCOREREQUEST']._serialized_end=879
+  _globals['_SCORERESPONSE']._serialized_start=881
+  _globals['_SCORERESPONSE']._serialized_end=959
+  _globals['_GETMODELINFOREQUEST']._serialized_start=961
+  _globals['_GETMODELINFOREQUEST']._serialized_end=997
+  _globals['_GETMODELINFORESPONSE']._serialized_start=999
+  _globals['_GETMODELINFORESPONSE']._serialized_end=1102
+  _globals['_MODELCARD']._serialized_start=1105
+  _globals['_MODELCARD']._serialized_end=1793
+  _globals['_MODELCARD_COLUMNSENTRY']._serialized_start=1747
+  _globals['_MODELCARD_COLUMNSENTRY']._serialized_end=1793
+  _globals['_OBSERVATIONFIELD']._serialized_start=1795
+  _globals['_OBSERVATIONFIELD']._serialized_end=1841
+  _globals['_ENVIRONMENT']._serialized_start=1843
+  _globals['_ENVIRONMENT']._serialized_end=1917
+  _globals['_REFERENCERETURNS']._serialized_start=1919
+  _globals['_REFERENCERETURNS']._serialized_end=1969
+  _globals['_DATASETSUMMARY']._serialized_start=1971
+  _globals['_DATASETSUMMARY']._serialized_end=2098
+  _globals['_TRAININGSUMMARY']._serialized_start=2100
+  _globals['_TRAININGSUMMARY']._serialized_end=2205
+  _globals['_UNCERTAINTYSUMMARY']._serialized_start=2208
+  _globals['_UNCERTAINTYSUMMARY']._serialized_end=2342
+  _globals['_CALIBRATION']._serialized_start=2344
+  _globals['_CALIBRATION']._serialized_end=2443
+  _globals['_POLICYSERVICE']._serialized_start=2446
+  _globals['_POLICYSERVICE']._serialized_end=2718
 # @@protoc_insertion_point(module_scope)

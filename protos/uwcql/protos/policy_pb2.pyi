@@ -59,20 +59,24 @@ class ActResponse(_message.Message):
     def __init__(self, decisions: _Optional[_Union[Decisions, _Mapping]] = ..., model_version: _Optional[str] = ...) -> None: ...
 
 class EpisodeRequest(_message.Message):
-    __slots__ = ("observation", "lanes", "applied_action", "ended_lanes", "cleared_lanes", "model")
+    __slots__ = ("observation", "lanes", "applied_action", "ended_lanes", "cleared_lanes", "model", "end_all", "clear_all")
     OBSERVATION_FIELD_NUMBER: _ClassVar[int]
     LANES_FIELD_NUMBER: _ClassVar[int]
     APPLIED_ACTION_FIELD_NUMBER: _ClassVar[int]
     ENDED_LANES_FIELD_NUMBER: _ClassVar[int]
     CLEARED_LANES_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
+    END_ALL_FIELD_NUMBER: _ClassVar[int]
+    CLEAR_ALL_FIELD_NUMBER: _ClassVar[int]
     observation: Tensor
     lanes: _containers.RepeatedScalarFieldContainer[int]
     applied_action: Tensor
     ended_lanes: _containers.RepeatedScalarFieldContainer[int]
     cleared_lanes: _containers.RepeatedScalarFieldContainer[int]
     model: str
-    def __init__(self, observation: _Optional[_Union[Tensor, _Mapping]] = ..., lanes: _Optional[_Iterable[int]] = ..., applied_action: _Optional[_Union[Tensor, _Mapping]] = ..., ended_lanes: _Optional[_Iterable[int]] = ..., cleared_lanes: _Optional[_Iterable[int]] = ..., model: _Optional[str] = ...) -> None: ...
+    end_all: bool
+    clear_all: bool
+    def __init__(self, observation: _Optional[_Union[Tensor, _Mapping]] = ..., lanes: _Optional[_Iterable[int]] = ..., applied_action: _Optional[_Union[Tensor, _Mapping]] = ..., ended_lanes: _Optional[_Iterable[int]] = ..., cleared_lanes: _Optional[_Iterable[int]] = ..., model: _Optional[str] = ..., end_all: _Optional[bool] = ..., clear_all: _Optional[bool] = ...) -> None: ...
 
 class EpisodeResponse(_message.Message):
     __slots__ = ("decisions", "lanes", "model_version")

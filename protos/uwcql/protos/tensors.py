@@ -3,7 +3,7 @@
 import math
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from uwcql.protos.errors import PolicyError, first_line
 from uwcql.protos.packed_pb2 import PackedTensor
@@ -12,9 +12,11 @@ Floats = NDArray[np.float32]
 Flags = NDArray[np.bool_]
 
 
-def as_floats(values: ArrayLike, name: str) -> Floats:
+def as_floats(values: object, name: str) -> Floats:
     if type(values) is np.ndarray and values.dtype == np.float32:
         return values
+    if isinstance(values, dict):
+        raise PolicyError(f"The {name} must be an array of numbers, not a dict.")
     try:
         with np.errstate(over="raise"):
             return np.asarray(values, dtype=np.float32)

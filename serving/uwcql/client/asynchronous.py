@@ -2,15 +2,15 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, Self
 
 import grpc
 from numpy.typing import ArrayLike
 
-from uwcql.client.policy import Observation, Step
+from uwcql.client.policy import Observation, Step, by_name, is_labelled
 from uwcql.client.protocol import HEALTH_CHECK, SERVICE, Attempts, ClientSettings, EpisodeMessages, read_reply
-from uwcql.protos.card import dict_entries, flatten_observation
 from uwcql.protos.errors import PolicyError
 from uwcql.protos.policy_pb2 import GetModelInfoRequest, GetModelInfoResponse, ModelCard
 from uwcql.protos.tensors import Floats, as_floats
@@ -54,10 +54,10 @@ class AsyncPolicyClient(ClientSettings):
         return AsyncEpisode(self)
 
     async def _array(self, observation: Observation) -> Floats:
-        if not isinstance(observation, Mapping):
+        if not is_labelled(observation):
             return as_floats(observation, "observation")
         self._card = self._card or (await self.info()).card
-        return flatten_observation(observation, dict_entries(self._card))
+        return by_name(observation, self._card)
 
     def _borrow(self) -> grpc.aio.Channel:
         channel = self._current = self._current or self._open_channel(grpc.aio)
@@ -102,6 +102,7 @@ class AsyncEpisode(EpisodeMessages):
         super().__init__(client.model)
         self._client = client
         self._call: Any = None
+        self._is_stepping = False
 
     async def __aenter__(self) -> Self:
         return self
@@ -109,10 +110,20 @@ class AsyncEpisode(EpisodeMessages):
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
+    def __del__(self) -> None:
+        if self._call:
+            with suppress(RuntimeError):  # its loop has closed
+                self._loop.call_soon_threadsafe(self._call.cancel)
+
     async def act(
         self, observation: Observation, lanes: Sequence[int] = (), applied_action: ArrayLike | None = None
     ) -> Step:
-        request = self._request(await self._client._array(observation), lanes, applied_action)
+        observations = await self._client._array(observation)
+        if self._is_stepping:
+            raise PolicyError(
+                "A step of this episode is under way. Await it, or use another episode.", "FAILED_PRECONDITION"
+            )
+        request, self._is_stepping = self._request(observations, lanes, applied_action), True
         try:
             return self._step(
                 await (self._exchange(request, self._client.timeout) if self._call else self._begin(request))
@@ -121,13 +132,15 @@ class AsyncEpisode(EpisodeMessages):
             self._end(error)
             await self._drop_stream(error if isinstance(error, PolicyError) else None)
             raise
+        finally:
+            self._is_stepping = False
 
     async def close(self) -> None:
         self._end(None)
         await self._drop_stream(None)
 
     async def _begin(self, request: bytes) -> bytes:
-        attempts = Attempts(self._client.timeout)
+        attempts, self._loop = Attempts(self._client.timeout), asyncio.get_running_loop()
         while True:
             self._channel = self._client._borrow()
             self._call = self._channel.stream_stream(f"/{SERVICE}/Episode")(metadata=self._client._metadata)

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from uwcql.protos.card import dict_entries, flatten_observation
 from uwcql.protos.errors import PolicyError
+from uwcql.protos.packed_pb2 import PackedRequest
 from uwcql.protos.policy_pb2 import ModelCard
 from uwcql.protos.tensors import Flags, Floats, as_floats
 
@@ -78,11 +79,11 @@ class Episode(Protocol):
     def receive(self) -> Step:
         """The answer to the oldest `send` that has had none."""
 
-    def reset(self, lanes: Sequence[int] = (0,)) -> None:
-        """End these lanes' episodes. A later row with one of their ids starts a new one."""
+    def reset(self, lanes: Sequence[int] | None = None) -> None:
+        """End these lanes' episodes, or all. A later row with one of their ids starts a new one."""
 
-    def clear_alarm(self, lanes: Sequence[int] = (0,)) -> None:
-        """Turn these lanes' alarms off, and drop their evidence."""
+    def clear_alarm(self, lanes: Sequence[int] | None = None) -> None:
+        """Turn these lanes' alarms off, or all, and drop their evidence."""
 
 
 class Policy(Protocol):
@@ -98,8 +99,28 @@ class Policy(Protocol):
     def episode(self) -> AbstractContextManager[Episode]: ...
 
 
+def is_labelled(observation: Any) -> bool:
+    """A dict or a pandas row, or a data frame: one whose values go by name, and not by position."""
+    if type(observation) is np.ndarray:  # the usual case, and far quicker to test
+        return False
+    labels = observation.keys() if hasattr(observation, "keys") else getattr(observation, "columns", ())
+    return isinstance(observation, Mapping) or any(isinstance(label, str) for label in labels)
+
+
+def by_name(observation: Any, card: ModelCard) -> Floats:
+    is_frame = hasattr(observation, "columns")
+    entries = {name: observation[name] for name in (observation.columns if is_frame else observation.keys())}
+    return flatten_observation(entries, dict_entries(card), batch=is_frame)
+
+
 def observation_array(observation: Observation, policy: Policy) -> Floats:
-    """A dict stands for one row."""
-    if type(observation) is not np.ndarray and isinstance(observation, Mapping):  # the first test is far quicker
-        return flatten_observation(observation, dict_entries(policy.card))
-    return as_floats(observation, "observation")
+    return by_name(observation, policy.card) if is_labelled(observation) else as_floats(observation, "observation")
+
+
+def lane_ids(lanes: Sequence[int]) -> Sequence[int]:
+    if type(lanes) is tuple and not lanes:
+        return lanes
+    try:
+        return PackedRequest(lanes=list(lanes)).lanes[:]
+    except (TypeError, ValueError):
+        raise PolicyError("Lanes must be a list of whole numbers from 0 to 2**32 - 1.") from None

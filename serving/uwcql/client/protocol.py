@@ -10,7 +10,7 @@ from typing import Any, Self
 import grpc
 from numpy.typing import ArrayLike
 
-from uwcql.client.policy import Step
+from uwcql.client.policy import Step, lane_ids
 from uwcql.client.wire import read_step
 from uwcql.protos import defaults
 from uwcql.protos.credentials import checked_token, read_pem
@@ -60,8 +60,10 @@ class ClientSettings:
     ) -> None:
         if not isinstance(address, str) or ":" not in address or address.startswith(("http://", "https://")):
             raise PolicyError(f"{address!r} is not an address like {defaults.ADDRESS} or unix:PATH.")
-        if timeout is None or not 0 < timeout <= MAX_TIMEOUT_SECONDS:
-            raise PolicyError(f"The timeout must be above 0 and at most {MAX_TIMEOUT_SECONDS} seconds, not {timeout}.")
+        if not isinstance(timeout, int | float) or not 0 < timeout <= MAX_TIMEOUT_SECONDS:
+            raise PolicyError(
+                f"The timeout must be above 0 and at most {MAX_TIMEOUT_SECONDS} seconds, not {timeout!r}."
+            )
         if bool(certificate) != bool(key):
             raise PolicyError("A client certificate and its key go together. Give both or neither.")
         self.address, self.timeout, self.model = address, timeout, model
@@ -107,8 +109,10 @@ class ClientSettings:
             grpc.StatusCode.UNIMPLEMENTED: f"The server at {address} is not a uwcql server.",
             grpc.StatusCode.CANCELLED: f"The call to {address} was cancelled: the server or the client closed.",
         }.get(code, details or code.name)
+        if code is grpc.StatusCode.UNAUTHENTICATED:
+            message += f" Give the client `token`, or a command {VARIABLES['token']}."
         if code is grpc.StatusCode.UNAVAILABLE and details != SHUTTING_DOWN:
-            message = f"No server answers at {address}. Is `uwcql serve` running there?"
+            message = f"No server answers at {address}. It has stopped, or `uwcql serve` was never started there."
             if "failed to connect" in details and not any(sign in details for sign in ("refused", "No such file")):
                 what = (
                     "its certificate or ours was not accepted, or it has no TLS"
@@ -146,11 +150,13 @@ class EpisodeMessages:
         self._next = PackedRequest(model=model)
         self._ended_because: str | None = None
 
-    def reset(self, lanes: Sequence[int] = (0,)) -> None:
-        _add_lanes(self._next.ended_lanes, lanes)
+    def reset(self, lanes: Sequence[int] | None = None) -> None:
+        self._next.end_all |= lanes is None
+        self._next.ended_lanes.extend(() if lanes is None else lane_ids(lanes))
 
-    def clear_alarm(self, lanes: Sequence[int] = (0,)) -> None:
-        _add_lanes(self._next.cleared_lanes, lanes)
+    def clear_alarm(self, lanes: Sequence[int] | None = None) -> None:
+        self._next.clear_all |= lanes is None
+        self._next.cleared_lanes.extend(() if lanes is None else lane_ids(lanes))
 
     def _check_open(self) -> None:
         if self._ended_because is not None:
@@ -161,8 +167,8 @@ class EpisodeMessages:
         request = self._next
         if applied_action is not None:
             applied_action = as_floats(applied_action, "applied action")
-        if len(lanes):
-            _add_lanes(request.lanes, lanes)
+        if ids := lane_ids(lanes):
+            request.lanes.extend(ids)
         self._next = PackedRequest()
         write_tensor(request.observation, observations)
         if applied_action is not None:
@@ -181,10 +187,3 @@ class EpisodeMessages:
 
 def read_reply(reply: bytes) -> Step:
     return read_step(PackedResponse.FromString(reply).decisions)
-
-
-def _add_lanes(field: Any, lanes: Sequence[int]) -> None:
-    try:
-        field.extend(PackedRequest(lanes=lanes).lanes)
-    except (TypeError, ValueError):
-        raise PolicyError("Lanes must be a list of whole numbers from 0 to 2**32 - 1.") from None

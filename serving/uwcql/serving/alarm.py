@@ -40,7 +40,7 @@ class AlarmSettings:
         action = as_floats(self.fallback_action, "fallback action").ravel()
         low, high = np.array([card.action_low, card.action_high], np.float32)
         if action.size not in (1, card.action_size):
-            raise UwcqlError(f"The fallback action has {action.size} values, and needs 1 or {card.action_size}.")
+            raise UwcqlError(f"The fallback action has {action.size} values, and the policy's has {card.action_size}.")
         if not ((low <= action) & (action <= high)).all():
             raise UwcqlError(f"The fallback action {action} is not within the action bounds, {low} to {high}.")
         return action

@@ -65,7 +65,12 @@ class Batcher:
         kind = job.model, not job.lanes
         self._waiting.setdefault(kind, []).append(job)
         if not is_alone:
-            await asyncio.sleep(0)  # lets the other requests of this turn join
+            try:
+                await asyncio.sleep(0)  # lets the other requests of this turn join
+            except asyncio.CancelledError:
+                if job.outcome is None:  # leave nothing behind for a batch that may never come
+                    _settle(self._waiting.pop(kind))
+                raise
         if job.outcome is None:  # the first to go on decides for all
             _settle(self._waiting.pop(kind))
         if isinstance(job.outcome, bytes):

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from uwcql.client.policy import Step
+from uwcql.protos import defaults
 from uwcql.protos.errors import PolicyError, UwcqlError
 from uwcql.protos.tensors import Floats
 from uwcql.serving.alarm import AlarmSettings
@@ -103,13 +104,18 @@ class Catalog:
             )
         return self._served[name]
 
+    def largest_request(self) -> int:
+        """In bytes, with room for float64 and for lists of lanes. Parsing a larger one would only stall the others."""
+        row = max(8 * (each.file.model.observation_size + each.file.model.action_size) + 20 for each in self)
+        return min(max(defaults.MAX_ROWS * row, defaults.LEAST_MESSAGE_LIMIT), defaults.MAX_MESSAGE_BYTES)
+
     def start(self, stack: ExitStack) -> None:
         """Start the work that is off the hot path. Closing `stack` ends it."""
         for served in self:
             model = served.file.model
             if record := self._options.record:
                 folder = Path(record, served.name) if len(self._served) > 1 else Path(record)
-                served.recorder = Recorder(folder, model.observation_size, model.action_size)
+                served.recorder = Recorder(folder, model.shape.observations, model.action_size)
                 stack.callback(served.recorder.close)
         files = [file for served in self for file in (served.file, served.shadow_file) if file]
         _repeat([file.reload_if_changed for file in files], stack)
@@ -120,7 +126,7 @@ class Catalog:
     def _add_shadow(served: Served, file: ModelFile) -> None:
         if served.shadow:
             raise UwcqlError(f"{served.name} has two shadows. Say which model each follows, as MODEL={file.path}.")
-        if file.model.shape[:3] != served.file.model.shape[:3]:
+        if file.model.shape[:2] != served.file.model.shape[:2]:
             raise UwcqlError(
                 f"The shadow {file.path} has {file.model.shape}, and {served.name} has {served.file.model.shape}."
             )

@@ -44,17 +44,15 @@ class Lanes:
                     lane.last_step = lane.last_step[: -action.nbytes] + action.tobytes()
         return lanes
 
-    def clear(self, ids: Iterable[int]) -> None:
-        for lane in filter(None, map(self._open.get, ids)):
+    def clear(self, ids: Iterable[int] | None) -> None:
+        """None stands for all, here and in `end`."""
+        for lane in filter(None, map(self._open.get, self._open if ids is None else ids)):
             lane.evidence, lane.suspects = b"", ()
 
-    def end(self, ids: Iterable[int]) -> None:
-        for number in ids:
+    def end(self, ids: Iterable[int] | None) -> None:
+        for number in list(self._open) if ids is None else ids:
             if (lane := self._open.pop(number, None)) and lane.recording:
                 lane.recording.save()
-
-    def close(self) -> None:
-        self.end(list(self._open))
 
     def _start(self, number: int) -> Lane:
         if len(self._open) >= defaults.MAX_LANES:

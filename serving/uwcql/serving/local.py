@@ -7,11 +7,11 @@ from pathlib import Path
 
 from numpy.typing import ArrayLike
 
-from uwcql.client.policy import Observation, SplitSteps, Step, observation_array
+from uwcql.client.policy import Observation, SplitSteps, Step, lane_ids, observation_array
 from uwcql.protos import defaults
-from uwcql.protos.tensors import as_floats
+from uwcql.protos.tensors import Floats, as_floats
 from uwcql.serving.alarm import AlarmSettings
-from uwcql.serving.checks import actions_for, as_rows
+from uwcql.serving.checks import as_rows
 from uwcql.serving.lanes import Lanes
 from uwcql.serving.model import Model
 
@@ -27,16 +27,13 @@ class LocalPolicy:
         self.card = self.model.card
 
     def act(self, observation: Observation) -> Step:
-        given = observation_array(observation, self)
-        step = self.model.decide(as_rows(given, "observation", self.model.observation_size))
-        return step if given.ndim == 2 else step.row(0)
+        return self._decide(observation_array(observation, self), None)
 
     def score(self, observation: Observation, proposed_action: ArrayLike) -> Step:
-        given, name = observation_array(observation, self), "proposed action"
-        rows = as_rows(given, "observation", self.model.observation_size)
-        step = self.model.decide(
-            rows, actions_for(rows, as_floats(proposed_action, name), name, self.model.action_size)
-        )
+        return self._decide(observation_array(observation, self), as_floats(proposed_action, "proposed action"))
+
+    def _decide(self, given: Floats, proposed_actions: Floats | None) -> Step:
+        step = self.model.decide(*self.model.checked(given, proposed_actions))
         return step if given.ndim == 2 else step.row(0)
 
     def episode(self) -> "LocalEpisode":
@@ -55,7 +52,7 @@ class LocalEpisode(nullcontext["LocalEpisode"], SplitSteps):
         given = observation_array(observation, self._policy)
         rows = as_rows(given, "observation", self._model.observation_size)
         applied = None if applied_action is None else as_floats(applied_action, "applied action")
-        step, _ = self._model.step(rows, self._lanes.of_rows(lanes, rows, applied, self._model.action_size))
+        step, _ = self._model.step(rows, self._lanes.of_rows(lane_ids(lanes), rows, applied, self._model.action_size))
         self._answers.append(step if given.ndim == 2 else step.row(0))
         self.unanswered += 1
 
@@ -63,11 +60,11 @@ class LocalEpisode(nullcontext["LocalEpisode"], SplitSteps):
         self._count_answer()
         return self._answers.popleft()
 
-    def reset(self, lanes: Sequence[int] = (0,)) -> None:
-        self._lanes.end(lanes)
+    def reset(self, lanes: Sequence[int] | None = None) -> None:
+        self._lanes.end(None if lanes is None else lane_ids(lanes))
 
-    def clear_alarm(self, lanes: Sequence[int] = (0,)) -> None:
-        self._lanes.clear(lanes)
+    def clear_alarm(self, lanes: Sequence[int] | None = None) -> None:
+        self._lanes.clear(None if lanes is None else lane_ids(lanes))
 
     def close(self) -> None:
-        self._lanes.close()
+        self.reset()

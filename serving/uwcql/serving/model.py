@@ -12,7 +12,7 @@ from uwcql.protos.card import evidence_size
 from uwcql.protos.errors import PolicyError, UwcqlError, first_line
 from uwcql.protos.tensors import Floats
 from uwcql.serving.alarm import AlarmSettings, suspects
-from uwcql.serving.checks import all_finite
+from uwcql.serving.checks import actions_for, all_finite, as_rows
 from uwcql.serving.graph import PolicyGraph
 from uwcql.serving.lanes import Lane
 
@@ -20,15 +20,16 @@ from uwcql.serving.lanes import Lane
 class Shape(NamedTuple):
     """What a client's code depends on."""
 
-    observations: int
-    actions: int
-    entries: tuple[str, ...]
+    observations: tuple[str, ...]
+    actions: tuple[str, ...]
     has_q: bool
 
     def __str__(self) -> str:
-        entries = f" ({', '.join(self.entries)})" if self.entries else ""
-        critic = "a critic" if self.has_q else "no critic"
-        return f"{self.observations} observations{entries}, {self.actions} actions and {critic}"
+        observations, actions = (
+            f"{len(names)} {kind} ({', '.join(names)[:300]})"
+            for kind, names in (("observations", self.observations), ("actions", self.actions))
+        )
+        return f"{observations}, {actions} and {'a' if self.has_q else 'no'} critic"
 
 
 class Model:
@@ -42,8 +43,8 @@ class Model:
         self.outputs = [name for name in OUTPUTS if name not in card.absent_outputs]
         self._episode_outputs = [*self.outputs[:-1], "episode_uncertainty", "level", "evidence"]
         self._lacks_q = len(self.outputs) < len(OUTPUTS)
-        entries = tuple(f"{'/'.join(field.path)}: {field.size}" for field in card.observation_fields)
-        self.shape = Shape(self.observation_size, self.action_size, entries, not self._lacks_q)
+        actions = card.action_names or [f"action_{index}" for index in range(self.action_size)]
+        self.shape = Shape(tuple(card.observation_names), tuple(actions), not self._lacks_q)
         try:
             self._low, self._high = np.array([card.action_low, card.action_high], np.float32)[:, None]
             self._threshold, self._fallback = np.array([alarm.threshold(card.calibration)], np.float32), None
@@ -53,7 +54,17 @@ class Model:
             self._try_out()
         except Exception as error:
             raise UwcqlError(f"{path} failed a trial decision: {first_line(error)}") from error
-        self._fallback = alarm.fallback(card)
+        try:
+            self._fallback = alarm.fallback(card)
+        except UwcqlError as error:
+            raise UwcqlError(f"{path}: {error}") from None
+
+    def checked(self, observations: Floats, proposed_actions: Floats | None = None) -> tuple[Floats, Floats | None]:
+        """A call's one row or batch, as the arguments of `decide`."""
+        rows = as_rows(observations, "observation", self.observation_size)
+        if proposed_actions is None:
+            return rows, None
+        return rows, actions_for(rows, proposed_actions, "proposed action", self.action_size)
 
     def decide(self, observations: Floats, proposed_actions: Floats | None = None) -> Step:
         """With no memory."""

@@ -12,7 +12,6 @@ from uwcql.protos import open_inference_pb2 as messages
 from uwcql.protos.errors import PolicyError
 from uwcql.protos.tensors import Floats, as_floats
 from uwcql.serving.catalog import Catalog, Served
-from uwcql.serving.checks import actions_for, as_rows
 from uwcql.serving.gate import Call, Gate
 from uwcql.serving.model import Model
 
@@ -88,12 +87,7 @@ class OpenInferenceService:
         if len(set(wanted) & set(model.outputs)) < len(wanted):
             raise PolicyError(f"The outputs are {', '.join(model.outputs)}. Ask for each at most once.")
         inputs = _read_inputs(request)
-        rows, proposals = (
-            as_rows(inputs["observation"], "observation", model.observation_size),
-            inputs.get("proposed_action"),
-        )
-        if proposals is not None:
-            proposals = actions_for(rows, proposals, "proposed action", model.action_size)
+        rows, proposals = model.checked(inputs["observation"], inputs.get("proposed_action"))
         step = await self._gate.run(len(rows), lambda: model.decide(rows, proposals))
         if proposals is None:
             served.count(rows, step, 0, time.perf_counter() - started)

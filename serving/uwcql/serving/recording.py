@@ -6,33 +6,46 @@ import secrets
 import tempfile
 import threading
 import time
+import weakref
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 
+from uwcql.protos.errors import UwcqlError
 from uwcql.protos.files import staged
 
 logger = logging.getLogger(__name__)
 
 # A longer episode is saved in parts, so that an endless one neither fills memory nor is lost in a crash.
 STEPS_PER_FILE = 5000
-# With this many bytes waiting for a slow disk, further episodes are dropped.
+# With this many bytes waiting for a slow disk, further episodes are dropped. Open ones share as much again.
 MAX_WAITING_BYTES = 2**28
 
 
 class Recorder:
-    def __init__(self, folder: Path, observation_size: int, action_size: int) -> None:
+    def __init__(self, folder: Path, observation_names: Sequence[str], action_size: int) -> None:
+        if folder.is_file():
+            raise UwcqlError(f"{folder} is a file, and --record needs a folder.")
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()  # fail now, and not after the first episode
-        self._folder, self._sizes = folder, (observation_size, action_size)
+        self._folder, self._names, self._sizes = (
+            folder,
+            np.array(observation_names),
+            (len(observation_names), action_size),
+        )
         self._writer = ThreadPoolExecutor(1, "uwcql-recorder")
         self._token, self._numbers = secrets.token_hex(4), itertools.count()  # replicas may share a folder
         self._lock, self._waiting_bytes = threading.Lock(), 0
-        self.lost = 0
+        self._open: weakref.WeakSet[Recording] = weakref.WeakSet()
+        self.lost, self.steps_per_file = 0, STEPS_PER_FILE
 
     def start(self) -> "Recording":
-        return Recording(self)
+        self._open.add(recording := Recording(self))
+        room = MAX_WAITING_BYTES // (len(self._open) * 4 * sum(self._sizes))
+        self.steps_per_file = max(1, min(STEPS_PER_FILE, room))
+        return recording
 
     def save(self, steps: bytes, alarmed: bool) -> None:
         with self._lock:
@@ -52,7 +65,8 @@ class Recorder:
         failed = False
         try:
             with staged(self._folder / name) as path:
-                np.savez(path, observations=observations, actions=actions[:-1])  # the last action led nowhere yet
+                # The last action has led nowhere yet.
+                np.savez(path, observations=observations, actions=actions[:-1], observation_names=self._names)
         except OSError as error:
             logger.error("episode not recorded", extra={"cause": str(error)})
             failed = True
@@ -73,7 +87,7 @@ class Recording:
         """`step_before` comes again because the client may have corrected its action."""
         self._steps[-1:] = (step_before, step) if step_before else (step,)
         self._alarmed |= alarmed
-        if len(self._steps) > STEPS_PER_FILE:
+        if len(self._steps) > self._recorder.steps_per_file:
             self.save()
 
     def save(self) -> None:

@@ -67,6 +67,7 @@ class PolicyServer:
                 self._catalog, self._gate, settings.metrics_host, settings.metrics_port, stack
             )
             self._stack = stack.pop_all()
+        self.default_card = self._catalog.find("").file.model.card
         versions = {served.name: served.file.model.version for served in self._catalog}
         logger.info("serving", extra={"address": self.address, "metrics": self.metrics_url, "models": versions})
 
@@ -114,7 +115,7 @@ class PolicyServer:
     def _new_server(self, interceptors: list[Any]) -> grpc.aio.Server:
         options = (
             ("grpc.so_reuseport", 0),  # or a second server would silently share a busy port
-            ("grpc.max_receive_message_length", defaults.MAX_MESSAGE_BYTES),
+            ("grpc.max_receive_message_length", self._catalog.largest_request()),
             ("grpc.keepalive_time_ms", KEEPALIVE_MS),
             ("grpc.keepalive_timeout_ms", KEEPALIVE_MS),
             ("grpc.http2.ping_timeout_ms", KEEPALIVE_MS),

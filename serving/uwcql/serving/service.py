@@ -14,7 +14,7 @@ from uwcql.protos.packed_pb2 import PackedRequest
 from uwcql.protos.tensors import read_tensor
 from uwcql.serving.batching import Batcher, Job, decide
 from uwcql.serving.catalog import Catalog, Served
-from uwcql.serving.checks import actions_for, as_rows
+from uwcql.serving.checks import as_rows
 from uwcql.serving.gate import INLINE_ROWS, Call, Gate
 from uwcql.serving.lanes import Lanes
 from uwcql.serving.model import Model
@@ -51,11 +51,10 @@ class PolicyService:
 
     async def _score(self, message: bytes, call: Call) -> bytes:
         """Proposals are not counted: a caller trying odd actions must not look like a policy in trouble."""
-        request, name = _parse(message, policy_pb2.ScoreRequest), "proposed action"
+        request = _parse(message, policy_pb2.ScoreRequest)
         _, model = self._find(request.model, call)
         given = read_tensor(request.observation, "observation")
-        rows = as_rows(given, "observation", model.observation_size)
-        proposals = actions_for(rows, read_tensor(request.proposed_action, name), name, model.action_size)
+        rows, proposals = model.checked(given, read_tensor(request.proposed_action, "proposed action"))
         step = await self._gate.run(len(rows), lambda: model.decide(rows, proposals))
         return Replies(step, model.version).encode(0, len(rows), given.ndim == 2)
 
@@ -81,7 +80,7 @@ class PolicyService:
             gate.open_episodes -= 1
             gate.open_lanes -= counted_lanes
             if lanes:
-                lanes.close()
+                lanes.end(None)
 
     async def _model_info(self, message: bytes, call: Call) -> bytes:
         served, model = self._find(policy_pb2.GetModelInfoRequest.FromString(message).model, call)
@@ -111,11 +110,11 @@ def _step_job(request: PackedRequest, size: int, served: Served, model: Model, l
     ids: Sequence[int] = ()
     applied = None
     if size > given.nbytes + BARE_OVERHEAD:  # most steps carry only an observation
-        ids = request.lanes[:]
-        if max(len(ids), len(request.ended_lanes), len(request.cleared_lanes)) > defaults.MAX_SERVER_LANES:
+        if max(len(request.lanes), len(request.ended_lanes), len(request.cleared_lanes)) > defaults.MAX_SERVER_LANES:
             raise PolicyError(f"A request may list {defaults.MAX_SERVER_LANES} lanes at most.", "RESOURCE_EXHAUSTED")
-        lanes.end(request.ended_lanes)
-        lanes.clear(request.cleared_lanes)
+        ids = request.lanes[:]
+        lanes.end(None if request.end_all else request.ended_lanes)
+        lanes.clear(None if request.clear_all else request.cleared_lanes)
         if request.HasField("applied_action"):
             applied = read_tensor(request.applied_action, "applied action")
     return Job(served, model, rows, given.ndim == 2, lanes.of_rows(ids, rows, applied, model.action_size), ids)

@@ -9,7 +9,7 @@ from uwcql.protos.errors import UwcqlError
 from uwcql.protos.files import check_suffix, staged
 from uwcql.serving import LocalPolicy
 from uwcql.trainer.data.columns import Columns
-from uwcql.trainer.data.loading import check_sizes, load_for_policy
+from uwcql.trainer.data.loading import load_for_policy
 from uwcql.trainer.data.recordings import read_recordings, recorded_files
 from uwcql.trainer.detector.calibration import calibrate_model
 from uwcql.trainer.detector.healthy import choose_episodes
@@ -29,10 +29,9 @@ def calibrate(
         raise UwcqlError(f"{out} is the policy itself, and its calibration would be lost. Choose another --out.")
     if source.is_dir() and not any(source.iterdir()):
         raise UwcqlError(f"{source} is empty. A recorded episode is saved when it ends.")
-    if recorded_files(source):
-        check_sizes(episodes := read_recordings(source), card)
-    else:
-        episodes = load_for_policy(dataset, card, columns)
+    if not recorded_files(source) and (nested := next(source.glob("*/*.npz"), None)):
+        raise UwcqlError(f"{source} has a folder for each model. Name one, such as {nested.parent}.")
+    episodes = read_recordings(source, card) if recorded_files(source) else load_for_policy(dataset, card, columns)
     if len(episodes.rewards) > MAX_STEPS:
         episodes = episodes.select(choose_episodes(episodes, MAX_STEPS, seed=0))
     model = onnx.load(policy, load_external_data=False)

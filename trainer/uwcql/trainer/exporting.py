@@ -105,8 +105,9 @@ def _fit_surprise(agent: Agent, card: ModelCard, sample: Sample) -> tuple[Surpri
         logger.info(
             "Calibrating on the dataset. The policy visits other states: run `uwcql calibrate` once it is deployed."
         )
+        is_split = len(sample.held_out.actions) < card.dataset.transitions
         unused_by = "training" if card.training.held_out_steps else "the detector, though not the policy,"
-        source = f"episodes of its dataset that {unused_by} left out" if sample.is_split else "its whole dataset"
+        source = f"episodes of its dataset that {unused_by} left out" if is_split else "its whole dataset"
         return fit(None), sample.held_out, source
 
 

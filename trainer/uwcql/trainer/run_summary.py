@@ -48,5 +48,6 @@ def report_run(path: str | Path | None, out: Path, env: str | None = None, **opt
             policy = LocalPolicy(export(run.path, Path(folder, defaults.POLICY_FILE), env=env))
         evaluation = dataclasses.asdict(evaluate(policy, env=env, **options))
     else:
-        logger.info("The run is unfinished or has no environment, so the report has no episodes.")
+        reason = "has no environment" if summary["state"] == "finished" else f"is {summary['state']}"
+        logger.info("The run %s, so the report has no episodes.", reason)
     write_report(out, run.path.resolve().name, evaluation, summary, run.logged())

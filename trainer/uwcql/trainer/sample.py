@@ -44,11 +44,6 @@ class Sample:
         held_out: dict[str, Any] = {name: tensors[f"held_out.{name}"].numpy() for name in _HELD_OUT}
         return cls(**{name: tensors[name] for name in _FITTED}, held_out=Dataset("held out", **held_out))
 
-    @property
-    def is_split(self) -> bool:
-        """False for a dataset of so few steps that the same ones must serve twice."""
-        return len(self.actions) > len(self.held_out.actions)
-
     def dynamics_rows(self, own: Dataset | None) -> tuple[Tensor, Tensor, Tensor]:
         """Observations, actions and next observations: the dataset's, and the policy's own if there are any."""
         columns = [getattr(self, name) for name in _FITTED]

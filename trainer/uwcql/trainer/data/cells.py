@@ -15,21 +15,21 @@ Doubles = NDArray[np.float64]
 Place = Callable[[int], str]
 
 _TRUE, _FALSE = pa.array(["true", "yes"]), pa.array(["false", "no"])
-_THOUSANDS = r"^[+-]?[1-9]\d{0,2},\d{3}$"
+_GROUPED = r"^\s*[+-]?[1-9]\d{0,2}[.,]\d{3}\s*$"
 
 
 class CellReader:
     """For one table. Its numbers may have decimal points or decimal commas, but not both."""
 
-    def __init__(self, commas_are_decimal: bool = False) -> None:
-        self._commas_are_decimal = commas_are_decimal
+    def __init__(self, usual_mark: str = ".") -> None:
+        # The other mark may group thousands, until a number shows that it does not.
+        self._decimal_marks = {usual_mark}
         self._examples: dict[str, str] = {}
 
     def numbers(self, cells: pa.Array, name: str, place: Place) -> Doubles:
-        if pa.types.is_dictionary(cells.type):
-            cells = cells.dictionary_decode()
+        cells = _plain(cells)
         check_filled(cells, name, place)
-        if _is_text(cells):
+        if pa.types.is_string(cells.type):
             values = self._from_text(cells, name, place)
         elif any(
             is_kind(cells.type)
@@ -41,12 +41,14 @@ class CellReader:
                 f"the column {name} holds {cells.type}. uwcql needs one number in each cell, not lists or images."
             )
         if (bad := np.flatnonzero(~(np.abs(values) <= np.finfo(np.float32).max))).size:
-            raise UwcqlError(f"{place(int(bad[0]))}, column {name} has {values[bad[0]]}. Repair or remove that step.")
+            raise UwcqlError(
+                f"{place(int(bad[0]))}, column {name} has {values[bad[0]]}. Repair it, or end the episode before it."
+            )
         return values
 
     def flags(self, cells: pa.Array, name: str, place: Place) -> Doubles:
-        if _is_text(cells):
-            words = pc.utf8_lower(pc.utf8_trim_whitespace(cells)).cast(pa.string())
+        if pa.types.is_string((cells := _plain(cells)).type):
+            words = pc.utf8_lower(pc.utf8_trim_whitespace(cells))
             cells = pc.if_else(pc.is_in(words, _TRUE), "1", pc.if_else(pc.is_in(words, _FALSE), "0", words))
         values = CellReader().numbers(cells, name, place)  # a flag's 1.0 says nothing of how numbers are written
         if (odd := np.flatnonzero((values != 0) & (values != 1))).size:
@@ -61,24 +63,18 @@ class CellReader:
                 f"its numbers have both points ({self._examples['.']}) and commas ({self._examples[',']}), "
                 "so one may group thousands. Save it with one decimal mark and no grouping."
             )
-        if "," in self._examples and not self._commas_are_decimal:
+        if unsure := [example for mark, example in self._examples.items() if mark not in self._decimal_marks]:
             raise UwcqlError(
-                f"its commas ({self._examples[',']}) could mark decimals or thousands. Save it with decimal points."
+                f"a number such as {unsure[0]} could mark decimals or thousands. "
+                "Save it with commas between cells and decimal points."
             )
 
     def _from_text(self, cells: pa.Array, name: str, place: Place) -> Doubles:
-        for mark in {".", ","} - self._examples.keys():
-            if (
-                mark.encode() in memoryview(cells.buffers()[2] or b"").tobytes()
-                and (at := pc.index(pc.match_substring(cells, mark), True).as_py()) >= 0
-            ):
-                self._examples[mark] = f"{cells[at].as_py()[:40]!r} in {place(at)}, column {name}"
-        text = cells
-        if "," in self._examples:
-            if not self._commas_are_decimal:
-                with_commas = pc.utf8_trim_whitespace(cells.filter(pc.match_substring(cells, ",")))
-                self._commas_are_decimal = pc.all(pc.match_substring_regex(with_commas, _THOUSANDS)).as_py() is False
-            text = pc.replace_substring(cells, ",", ".")
+        for mark in ".,":
+            is_settled = mark in self._examples and mark in self._decimal_marks
+            if not is_settled and mark.encode() in (cells.buffers()[2] or pa.py_buffer(b"")).to_pybytes():
+                self._note_mark(mark, cells, name, place)
+        text = pc.replace_substring(cells, ",", ".") if "," in self._examples else cells
         values = _parsed(text)
         if values is None and (values := _parsed(text := pc.utf8_trim_whitespace(text))) is None:
             at = bisect_left(range(len(text)), True, key=lambda last: _parsed(text[: last + 1]) is None)
@@ -86,14 +82,23 @@ class CellReader:
             raise UwcqlError(f"{place(at)}, column {name} {found}.")
         return values
 
+    def _note_mark(self, mark: str, cells: pa.Array, name: str, place: Place) -> None:
+        has_mark = pc.match_substring(cells, mark)
+        if (at := pc.index(has_mark, True).as_py()) >= 0:
+            self._examples.setdefault(mark, f"{cells[at].as_py()[:40]!r} in {place(at)}, column {name}")
+            if not pc.all(pc.match_substring_regex(cells.filter(has_mark), _GROUPED)).as_py():
+                self._decimal_marks.add(mark)
+
 
 def check_filled(cells: pa.Array, name: str, place: Place) -> None:
     if cells.null_count:
         raise UwcqlError(f"{place(pc.index(cells.is_null(), True).as_py())}, column {name} is empty.")
 
 
-def _is_text(cells: pa.Array) -> bool:
-    return bool(pa.types.is_string(cells.type) or pa.types.is_large_string(cells.type))
+def _plain(cells: pa.Array) -> pa.Array:
+    if pa.types.is_dictionary(cells.type):
+        return _plain(_plain(cells.dictionary).take(cells.indices))
+    return cells.cast(pa.string()) if cells.type in (pa.large_string(), pa.string_view()) else cells
 
 
 def _parsed(text: pa.Array) -> Doubles | None:

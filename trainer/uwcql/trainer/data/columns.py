@@ -48,13 +48,17 @@ def checked_columns(columns: Columns) -> dict[str, list[str]]:
 
 
 def matching(header: Sequence[str], patterns: Sequence[str]) -> list[int]:
-    """In the order of the patterns. Each one's columns keep the table's order, unless only numbers differ."""
+    """In the order of the patterns. Each one's columns keep the table's order, but numbered ones are sorted."""
     names, found = [name.strip().lower() for name in header], list[int]()
     for pattern in map(str.lower, patterns):
         matches = [index for index, name in enumerate(names) if name == pattern]
         matches = matches or [index for index, name in enumerate(names) if name and fnmatchcase(name, pattern)]
-        if len({re.sub(r"\d+", "0", names[index]) for index in matches}) == 1:
-            matches.sort(key=lambda index: [*map(int, re.findall(r"\d+", names[index]))])
+        families = [re.sub(r"\d+", "0", names[index]) for index in matches]
+        by_number = sorted(
+            zip(families, matches, strict=True), key=lambda each: [*map(int, re.findall(r"\d+", names[each[1]]))]
+        )
+        members = {family: iter([index for kind, index in by_number if kind == family]) for family in set(families)}
+        matches = [next(members[family]) for family in families]
         found += matches
     return list(dict.fromkeys(found))
 
@@ -72,6 +76,8 @@ def assign_roles(header: Sequence[str], given: Mapping[str, list[str]]) -> dict[
             )
     if "next_obs" not in given:
         roles["next_obs"] = _next_observations(header, roles["obs"])
+    else:
+        roles["next_obs"] = _paired(header, roles["obs"], roles["next_obs"])
     used = Counter(index for indices in roles.values() for index in indices)
     for name, times in Counter(header[index].strip().lower() for index in used.elements()).items():
         if times > 1:
@@ -103,3 +109,11 @@ def _next_observations(header: Sequence[str], observations: list[int]) -> list[i
     if (missing := [name for name in wanted if name not in places]) and len(missing) < len(wanted):
         raise UwcqlError(f"it has some next observations, but no column {missing[0]}.")
     return [] if missing else [places[name] for name in wanted]
+
+
+def _paired(header: Sequence[str], observations: list[int], following: list[int]) -> list[int]:
+    """In the observations' order, if their names say which is whose."""
+    names = [name.strip().lower() for name in header]
+    by_length = sorted(following, key=lambda index: len(names[index]))
+    paired = [next((index for index in by_length if names[seen] in names[index]), -1) for seen in observations]
+    return paired if sorted(paired) == sorted(following) else following

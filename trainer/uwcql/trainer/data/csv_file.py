@@ -63,9 +63,7 @@ class CsvFile:
                 ignore_empty_lines=False,
                 invalid_row_handler=on_misfit,
             ),
-            pyarrow.csv.ConvertOptions(
-                column_types=dict.fromkeys(names, pa.string()), include_columns=[*map(str, wanted)]
-            ),
+            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.binary())),
         )
         line = self._header_line + 1
         try:
@@ -76,10 +74,11 @@ class CsvFile:
                 ]
                 line = lines[-1] + 1 if len(batch) else line
                 misfits[:] = [row for row in misfits if row.number >= line]
+                self._check_quotes(batch, lines)
                 if pc.any(_is_blank(batch.column(0))).as_py():
                     filled = pc.invert(reduce(pc.and_, map(_is_blank, batch.columns)))
                     batch, lines = batch.filter(filled), lines[filled.to_numpy(zero_copy_only=False)]
-                yield batch, lines
+                yield pa.record_batch({names[index]: batch.column(index).cast(pa.string()) for index in wanted}), lines
         except pa.ArrowInvalid as error:
             if misfits and "Expected" in str(error):
                 row = misfits[-1]
@@ -87,12 +86,24 @@ class CsvFile:
                     f"line {row.number} has {row.actual_columns} cells, but the header has {row.expected_columns}. "
                     "The file may be cut short, or a cell may hold the separator."
                 ) from None
+            if "straddling" in str(error):
+                raise UwcqlError(f"a quotation mark after line {line} is never closed.") from None
             if not re.match("Empty CSV|Could not skip", str(error)):  # which a header alone gives
                 raise
 
+    def _check_quotes(self, batch: pa.RecordBatch, lines: np.ndarray) -> None:
+        """A quotation mark that is never closed would swallow the rows after it."""
+        whole_row = rf"[\r\n]([^\r\n]*?[{self.separator}]){{{min(len(self.header) - 1, 20)}}}"
+        for name, cells in zip(self.header, batch.columns, strict=True):
+            content = (cells.buffers()[2] or pa.py_buffer(b"")).to_pybytes()
+            if (b"\n" in content or b"\r" in content) and (
+                at := pc.index(pc.match_substring_regex(cells, whole_row), True).as_py()
+            ) >= 0:
+                raise UwcqlError(f"line {lines[at]}, column {name} opens a quotation mark that it does not close.")
+
 
 def _is_blank(cells: pa.Array) -> pa.Array:
-    return pc.equal(pc.utf8_trim_whitespace(cells), "")
+    return pc.match_substring_regex(cells, r"^\s*$")
 
 
 def _text(line: bytes, number: int) -> str:

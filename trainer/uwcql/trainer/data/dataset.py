@@ -104,5 +104,5 @@ def check_finite(array: Floats, name: str) -> Floats:
     if not np.isfinite(array).all():
         row, *column = np.argwhere(~np.isfinite(array))[0].tolist()
         place = f"row {row}, column {column[0]}" if column else f"row {row}"
-        raise UwcqlError(f"{name} has {array[row, *column]} at {place}. Repair or remove that step.")
+        raise UwcqlError(f"{name} has {array[row, *column]} at {place}. Repair it, or end the episode before it.")
     return array

@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 REQUIRED = ("observations", "actions", "rewards", "terminals")
 # d3rlpy marks every episode's end as `episode_terminals`, where D4RL marks the time limits as `timeouts`.
 OPTIONAL = ("next_observations", "timeouts", "episode_terminals")
-_OTHER_NAMES = {
+OTHER_NAMES = {
     **{"obs": "observations", "action": "actions", "reward": "rewards", "next_obs": "next_observations"},
     **dict.fromkeys(("terminated", "terminations"), "terminals"),
     **dict.fromkeys(("truncated", "truncations"), "timeouts"),
@@ -29,7 +29,7 @@ def find_arrays(keys: Iterable[str]) -> dict[str, str]:
     """What each of our arrays is called among `keys`."""
     keys, found = list(keys), dict[str, str]()
     for key in keys:
-        name = _OTHER_NAMES.get(key.lower(), key.lower())
+        name = OTHER_NAMES.get(key.lower(), key.lower())
         if name in (*REQUIRED, *OPTIONAL) and found.setdefault(name, key) != key:
             raise UwcqlError(f"it has two arrays for {name}: {found[name]} and {key}.")
     if missing := [name for name in REQUIRED if name not in found]:

@@ -143,18 +143,13 @@ def load_for_policy(source: Source, card: ModelCard, columns: Columns | None = N
             | checked_columns(columns or {})
         )
     dataset = load_dataset(source, card.environment.id or None, columns)
-    check_sizes(dataset, card)
-    return dataset
-
-
-def check_sizes(dataset: Dataset, card: ModelCard) -> None:
-    """Raise unless a policy can be run on this data."""
     sizes = dataset.observations.shape[1], dataset.actions.shape[1]
     if sizes != (card.observation_size, card.action_size):
         raise UwcqlError(
             f"{dataset.name} has {sizes[0]} observations and {sizes[1]} actions, "
             f"but the policy has {card.observation_size} and {card.action_size}."
         )
+    return dataset
 
 
 def _served_bounds(actions: Floats, declared: tuple[Floats, Floats] | None) -> tuple[Floats, Floats]:

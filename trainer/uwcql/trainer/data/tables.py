@@ -1,10 +1,9 @@
 """Tables with a row for each step: CSV, Parquet and data frames."""
 
 import logging
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from decimal import Decimal
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -19,15 +18,14 @@ from uwcql.trainer.data.cells import CellReader, Place, check_filled
 from uwcql.trainer.data.columns import assign_roles
 from uwcql.trainer.data.csv_file import CsvFile
 from uwcql.trainer.data.dataset import Dataset, check_size
-from uwcql.trainer.data.flat_arrays import check_precision, from_arrays
+from uwcql.trainer.data.flat_arrays import OTHER_NAMES, check_precision, from_arrays
 
 logger = logging.getLogger(__name__)
 
 Given = Mapping[str, list[str]]
 # The wanted columns of some rows, and those rows' numbers.
 Batches = Iterable[tuple[pa.RecordBatch, np.ndarray]]
-_ARRAYS = {"obs": "observations", "action": "actions", "reward": "rewards", "next_obs": "next_observations"}
-_FLAGS = {"terminated": "terminals", "truncated": "timeouts"}
+_FLAGS = ("terminated", "truncated")
 
 
 class Frame(Protocol):
@@ -43,7 +41,7 @@ def is_table(source: object) -> bool:
 
 def read_csv(path: Path, env_id: str | None, given: Given) -> Dataset:
     file = CsvFile(path, given)
-    table = _Table(file.header, given, "line", CellReader(commas_are_decimal=file.separator == ";"))
+    table = _Table(file.header, given, "line", CellReader("," if file.separator == ";" else "."))
     return table.read(file.batches(table.wanted), path.name.split(".")[0] or path.name, env_id)
 
 
@@ -90,10 +88,13 @@ class _Table:
         order = None if episodes is None else np.lexsort([episodes] if steps is None else [steps, episodes])
         rows = slice(None) if order is None or (np.diff(order) > 0).all() else order
         # One role at a time, so that no more than one is held twice.
-        arrays = {(_ARRAYS | _FLAGS)[role]: np.concatenate(parts.pop(role))[rows] for role in list(parts)}
+        arrays = {OTHER_NAMES[role]: np.concatenate(parts.pop(role))[rows] for role in list(parts)}
         if "terminals" not in arrays:
             logger.info("There is no `terminated` column, so no episode is taken to end in a fall or a goal.")
             arrays["terminals"] = np.zeros((len(numbers), 1), bool)
+        if episodes is None and steps is not None:  # only the flags tell the episodes apart
+            flagged = arrays["terminals"].ravel() + np.ravel(arrays.get("timeouts", 0)) > 0
+            episodes = flagged.cumsum() - flagged
         if episodes is not None:
             arrays["timeouts"] = self._ends(
                 episodes[rows], None if steps is None else steps[rows], numbers[rows], arrays
@@ -134,14 +135,28 @@ class _Table:
     ) -> np.ndarray:
         ends: np.ndarray = np.diff(episodes, append=-1) != 0
         place = self._place(numbers)
-        for role in _FLAGS.keys() & self._names.keys():
-            if (early := np.flatnonzero(arrays[_FLAGS[role]].ravel() * ~ends)).size:
+        for role in filter(self._names.__contains__, _FLAGS):
+            if (early := np.flatnonzero(arrays[OTHER_NAMES[role]].ravel() * ~ends)).size:
                 raise UwcqlError(
                     f"{place(early[0])}, column {self._names[role][0]} ends an episode "
                     f"that goes on in {place(early[0] + 1)}. Give each episode an id of its own, and its rows in order."
                 )
-        if steps is not None and (twice := np.flatnonzero((np.diff(steps) == 0) & ~ends[:-1])).size:
-            raise UwcqlError(f"{place(twice[0])} and {place(twice[0] + 1)} have the same episode and the same step.")
+        if steps is None:
+            return ends
+        strides = np.where(ends, np.nan, np.diff(steps, append=0))
+        if (back := np.flatnonzero(strides <= 0)).size:
+            raise UwcqlError(
+                f"{place(back[0])} and {place(back[0] + 1)} are of one episode, but the step does not rise. "
+                "Give each episode an id of its own."
+            )
+        # Where steps are counted, a missing one leaves the row before it with no successor.
+        if "next_observations" not in arrays and (strides == 1).sum() > (gaps := strides > 1).sum() > 0:
+            logger.info(
+                "Steps are missing after %s, and %d other places. Episodes are cut there.",
+                place(int(gaps.argmax())),
+                gaps.sum() - 1,
+            )
+            ends |= gaps
         return ends
 
 
@@ -155,7 +170,8 @@ def _ranks(labels: pa.ChunkedArray) -> np.ndarray:
     """Each row's episode, counted in the order of the ids, so that the order of the rows does not matter."""
     distinct = labels.unique()
     keys: list[Any] = distinct.to_pylist()
-    with suppress(ArithmeticError):
-        keys = [Decimal(key.replace(",", ".")) for key in keys]
+    # 1 and 1.0 are one id, as a spreadsheet may write either. 1.1 and 1.10 are two.
+    if all(re.fullmatch(r"[+-]?\d{1,30}([.,]0*)?", key) for key in keys):
+        keys = [int(re.split("[.,]", key)[0]) for key in keys]
     ranks = {key: rank for rank, key in enumerate(sorted(set(keys)))}
     return np.take([ranks[key] for key in keys], np.asarray(pc.index_in(labels, distinct)))

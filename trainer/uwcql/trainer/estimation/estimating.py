@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from uwcql.evaluator.statistics import confidence_interval, critical_t
+from uwcql.evaluator.statistics import critical_t
 from uwcql.protos import defaults
 from uwcql.protos.errors import UwcqlError
 from uwcql.protos.tensors import Floats
@@ -17,6 +17,7 @@ from uwcql.serving import LocalPolicy
 from uwcql.trainer.data.columns import Columns
 from uwcql.trainer.data.dataset import Dataset
 from uwcql.trainer.data.loading import Source, load_for_policy
+from uwcql.trainer.estimation.behaviour import logged_value
 from uwcql.trainer.estimation.fitted_q import MEMBERS, FittedQ, Transitions
 from uwcql.trainer.estimation.support import supported_share
 from uwcql.trainer.hardware import cpu_precision, keep_freed_memory, using_threads
@@ -24,7 +25,8 @@ from uwcql.trainer.scales import Scales
 
 MAX_ROWS, MAX_STARTS, SUPPORT_ROWS = 300_000, 5000, 100_000
 LEAST_ROWS = 100
-# With fewer whole episodes than this, stretches of them count as episodes too.
+EVEN_SHARE = 0.25
+# With fewer episodes than this, stretches of them count as episodes too.
 LEAST_STARTS = 10
 # A horizon ends where rewards count for less than this.
 NEGLIGIBLE = 1e-3
@@ -37,7 +39,7 @@ class Estimate:
     value: float
     value_interval: tuple[float, float]
     behaviour_value: float
-    behaviour_interval: tuple[float, float] | None
+    behaviour_interval: tuple[float, float]
     support: float
     discount: float
     horizon: int
@@ -61,40 +63,39 @@ def estimate(
         )
     horizon = _horizon(data, discount)
     rng, generator = np.random.default_rng(seed), torch.Generator().manual_seed(seed)
-    starts, lengths = (part[:MAX_STARTS] for part in rng.permutation(_starts(data, horizon), axis=1))
-    logged = [
-        float(data.rewards[start : start + n] @ discount ** np.arange(n))
-        for start, n in zip(starts, lengths, strict=True)
-    ]
+    stretches = _starts(data, horizon)
+    starts, lengths = (part[:MAX_STARTS] for part in rng.permutation(stretches, axis=1))
+    behaviour = logged_value(data, starts, lengths, discount, rng)
     scales = Scales(card.observation_size, card.action_low[:], card.action_high[:])
     scales.fit(data, scale_rewards=True)
 
     def states(observations: Floats) -> Tensor:
         return scales.normalize_observations(torch.from_numpy(observations)).to(getattr(torch, cpu_precision()))
 
+    def logged_actions(rows: NDArray[np.int64]) -> Tensor:
+        return scales.normalize_actions(torch.from_numpy(data.actions[rows])).clamp(-1, 1)
+
     def own_actions(observations: Floats) -> Tensor:
         return scales.normalize_actions(torch.from_numpy(judged.model.decide(observations).action))
 
-    rows = rng.permutation(len(data.rewards))[:MAX_ROWS]
+    rows = _draw_rows(data, stretches[0], discount, rng)
     transitions = Transitions(
         observations=states(data.observations[rows]),
-        actions=scales.normalize_actions(torch.from_numpy(data.actions[rows])).clamp(-1, 1),
+        actions=logged_actions(rows),
         rewards=torch.from_numpy(data.rewards[rows]) / scales.reward_scale,
         next_observations=states(data.next_observations[rows]),
         next_actions=own_actions(data.next_observations[rows]),
         goes_on=torch.from_numpy(~data.terminals[rows]).float(),
-        episodes=torch.from_numpy(np.sort(starts).searchsorted(rows, "right")),
+        episodes=torch.from_numpy(stretches[0].searchsorted(rows, "right")),
     )
     keep_freed_memory()
     with using_threads(1):
         fitted = FittedQ(transitions, discount, horizon, steps, generator)
         first = data.observations[starts]
         values = (fitted.values(states(first), own_actions(first)) * scales.reward_scale).numpy()
-        some = slice(SUPPORT_ROWS)
-        chosen = own_actions(data.observations[rows[: SUPPORT_ROWS // 10]])
-        support = supported_share(
-            transitions.observations[some], transitions.actions[some], chosen, steps // 6, generator
-        )
+        some = rng.permutation(len(data.rewards))[:SUPPORT_ROWS]
+        chosen = own_actions(data.observations[some[: len(some) // 10]])
+        support = supported_share(states(data.observations[some]), logged_actions(some), chosen, steps // 6, generator)
 
     value = float(values.mean())
     if not math.isfinite(value):
@@ -105,33 +106,36 @@ def estimate(
     return Estimate(
         value,
         (value - margin, value + margin),
-        float(np.mean(logged)),
-        confidence_interval(logged),
+        *behaviour,
         support,
         discount,
         horizon,
     )
 
 
+def _draw_rows(
+    data: Dataset, starts: NDArray[np.int64], discount: float, rng: np.random.Generator
+) -> NDArray[np.int64]:
+    """Mostly from early in the episodes: the value rests on those steps, and the data passes through them only once."""
+    rows = np.arange(len(data.rewards))
+    early = discount ** (rows - starts[starts.searchsorted(rows, "right") - 1])
+    chances = (1 - EVEN_SHARE) * early / early.sum() + EVEN_SHARE / len(rows)
+    return rng.choice(rows, min(MAX_ROWS, 3 * len(rows)), p=chances)
+
+
 def _horizon(data: Dataset, discount: float) -> int:
-    """The usual length of an episode that is cut off or, if most end by themselves, the longest."""
-    lengths = data.episode_lengths[data.episode_lengths > 0]
-    cut_off = lengths[~data.terminals[lengths.cumsum() - 1]]
-    usual = (
-        np.quantile(cut_off, 0.25, weights=cut_off, method="inverted_cdf")
-        if 2 * cut_off.sum() > lengths.sum()
-        else lengths.max()
-    )
-    return max(1, min(int(usual), math.ceil(math.log(NEGLIGIBLE, discount))))
+    """As far as several episodes reach."""
+    longest = np.sort(data.episode_lengths)[::-1]
+    reach = longest[min(LEAST_STARTS, len(longest)) // 2]
+    return max(1, min(int(reach), math.ceil(math.log(NEGLIGIBLE, discount))))
 
 
 def _starts(data: Dataset, horizon: int) -> NDArray[np.int64]:
-    """The first rows, and the lengths, of the stretches that last the horizon or end by themselves."""
+    """The first rows and the lengths, up to the horizon, of the episodes."""
     lengths = data.episode_lengths[data.episode_lengths > 0]
     ends = lengths.cumsum()
     starts = ends - lengths
     if len(starts) < LEAST_STARTS:
         starts = np.concatenate([np.arange(start, end, horizon) for start, end in zip(starts, ends, strict=True)])
         ends = ends[ends.searchsorted(starts, "right")]
-    is_whole = (ends - starts >= horizon) | data.terminals[ends - 1]
-    return np.stack([starts, np.minimum(ends - starts, horizon)])[:, is_whole]
+    return np.stack([starts, np.minimum(ends - starts, horizon)])
