@@ -58,7 +58,8 @@ def test_links_lead_somewhere(page):
 
 
 @pytest.mark.parametrize(
-    ("page", "printed"), [("README.md", "["), ("docs/api.md", "INVALID_ARGUMENT"), ("docs/uncertainty.md", "True ('obs_")]
+    ("page", "printed"),
+    [("README.md", "["), ("docs/api.md", "INVALID_ARGUMENT"), ("docs/uncertainty.md", "True ('obs_")],
 )
 def test_the_client_examples_run(page, printed, hopper_policy, capsys):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)

@@ -28,7 +28,7 @@ from uwcql.protos.card import evidence_size
 from uwcql.serving import LocalPolicy
 from uwcql.serving.graph import onnxruntime, open_session
 
-ROUNDS = 5
+ROUNDS = 15
 # Streams, and the steps of each.
 LOADS = ((16, 250), (256, 20))
 
@@ -105,7 +105,7 @@ def in_process(policy_file, policy, observations):
         "onnxruntime, all cores": plainly(lambda rows: default.run(OUTPUTS, {"observation": rows})),
         "LocalPolicy": plainly(policy.act),
     }
-    return in_turns(one_row, observations), batch
+    return in_turns(one_row, observations[:400]), batch
 
 
 def ten_episodes(server, policy):
@@ -148,7 +148,7 @@ def main():
     policy = LocalPolicy(options.policy)
     [episode] = roll_out(policy.card.environment, [0], lambda rows, _: policy.act(rows).action)
     observations = np.float32(episode.observations[:-1])
-    batches = [np.resize(observations, (256, observations.shape[1]))] * 30
+    batches = [np.resize(observations, (256, observations.shape[1]))] * 10
     model, batch_ways = in_process(options.policy, policy, observations)
     print("In process, one row, p50 µs:", {name: round(p50) for name, (p50, _) in model.items()})
 
@@ -161,8 +161,8 @@ def main():
             *(Triton(options.triton, each) for each in (False, True)),
         ]
         servers = {each.name: stack.enter_context(each.running(options.policy, observations[0])) for each in contenders}
-        streamed = in_turns({name: server.stream for name, server in servers.items()}, observations)
-        called = in_turns({name: server.calls for name, server in servers.items()}, observations[:300])
+        streamed = in_turns({name: server.stream for name, server in servers.items()}, observations[:400])
+        called = in_turns({name: server.calls for name, server in servers.items()}, observations[:100])
         megabytes = {name: server.megabytes() for name, server in servers.items()}
         batched = in_turns({name: server.calls for name, server in servers.items()} | batch_ways, batches)
         rates, starts = defaultdict(list), defaultdict(list)

@@ -89,7 +89,9 @@ def estimate_report(result: Estimate) -> str:
             f"the policy        {value(result.value, result.value_interval)}",
             f"logged behaviour  {value(result.behaviour_value, result.behaviour_interval)}",
             f"support           {result.support:.0%} of the policy's actions are like the data's (the data's own: 95%)",
-            "The interval leaves out the error of guessing at unseen actions, which grows as support falls.",
+            "The interval leaves out the error of guessing at unseen actions."
+            if result.is_supported
+            else "Do not rely on this value: with so little support it is often far too high.",
         ]
     )
 

@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -13,6 +12,9 @@ from uwcql.protos.tensors import Floats
 from uwcql.serving.catalog import Served
 from uwcql.serving.lanes import Lane
 from uwcql.serving.model import Model
+
+# More requests than this share the fixed cost of a pass no better.
+FULL_BATCH = 64
 
 
 class Job:
@@ -56,27 +58,34 @@ def decide(jobs: Sequence[Job]) -> Counts:
 
 
 class Batcher:
-    """It never waits for more: a batch is what arrived in one turn of the event loop."""
+    """It never waits for requests to come: a batch closes at the first turn of the event loop that adds nothing."""
 
     def __init__(self) -> None:
-        self._waiting: dict[Any, list[Job]] = {}
+        self._waiting: dict[tuple[Model, bool], list[tuple[Job, asyncio.Future[None]]]] = {}
 
     async def answer(self, job: Job, is_alone: bool) -> bytes:
-        kind = job.model, not job.lanes
-        self._waiting.setdefault(kind, []).append(job)
-        if not is_alone:
-            try:
-                await asyncio.sleep(0)  # lets the other requests of this turn join
-            except asyncio.CancelledError:
-                if job.outcome is None:  # leave nothing behind for a batch that may never come
-                    _settle(self._waiting.pop(kind))
-                raise
-        if job.outcome is None:  # the first to go on decides for all
-            _settle(self._waiting.pop(kind))
+        if is_alone:
+            _settle([job])
+        else:
+            loop, kind = asyncio.get_running_loop(), (job.model, not job.lanes)
+            if kind not in self._waiting:
+                self._waiting[kind] = []
+                loop.call_soon(self._close, kind, 0)
+            self._waiting[kind].append((job, settled := loop.create_future()))
+            await settled
         if isinstance(job.outcome, bytes):
             return job.outcome
         assert job.outcome
         raise job.outcome
+
+    def _close(self, kind: tuple[Model, bool], size_before: int) -> None:
+        if size_before < (size := len(self._waiting[kind])) < FULL_BATCH:
+            asyncio.get_running_loop().call_soon(self._close, kind, size)
+            return
+        if batch := [(job, settled) for job, settled in self._waiting.pop(kind) if not settled.cancelled()]:
+            _settle([job for job, _ in batch])
+        for _, settled in batch:
+            settled.set_result(None)
 
 
 def _settle(jobs: list[Job]) -> None:

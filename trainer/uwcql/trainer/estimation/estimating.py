@@ -41,6 +41,7 @@ class Estimate:
     behaviour_value: float
     behaviour_interval: tuple[float, float]
     support: float
+    is_supported: bool
     discount: float
     horizon: int
 
