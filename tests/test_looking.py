@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from helpers import QUICK, ROOT, needs, point_arrays, uwcql, write_hdf5
 
+from uwcql.cli.display import estimate_report
 from uwcql.evaluator import evaluate
 from uwcql.evaluator.rollout import roll_out
 from uwcql.protos.errors import UwcqlError
@@ -139,10 +140,9 @@ def test_an_estimate_is_near_the_true_value_of_a_good_and_a_poor_policy(point_po
 def test_support_falls_where_the_data_lacks_the_policys_actions(other_point_policy):
     arrays, policy = point_arrays(), LocalPolicy(other_point_policy)
     own = policy.act(arrays["observations"]).action + np.random.default_rng(0).normal(0, 2, (4000, 1))
-    shares = [
-        estimate(other_point_policy, arrays | {"actions": actions}, steps=600).support for actions in (own, own / 10)
-    ]
-    assert shares[0] > 0.9 > 0.2 > shares[1]
+    results = [estimate(other_point_policy, arrays | {"actions": actions}, steps=600) for actions in (own, own / 10)]
+    assert results[0].support > 0.9 > 0.2 > results[1].support
+    assert ["Do not rely" in estimate_report(result) for result in results] == [False, True]
 
 
 def test_the_estimate_command(point_policy, hopper_policy, point_file):

@@ -19,6 +19,8 @@ from uwcql.trainer.scales import INPUT_LIMIT
 
 WIDTH, DEPTH = 128, 3
 BATCH_SIZE, LEARNING_RATE, WARM_UP_STEPS = 1024, 2e-2, 30
+# More passes over a small dataset would take as long as a large one, and learn it by heart.
+MAX_PASSES = 100
 # Nearly Gaussian: with heavier tails a model gives up on impacts, which then look like faults.
 FREEDOM = 30
 # Inputs that hardly vary are not blown up to the size of the others.
@@ -97,6 +99,7 @@ def _fit(variables: Tensor, whitening: Tensor, targets: Tensor, steps: int, seed
     inputs = (variables @ whitening).to(precision)
     model = _Predictor(inputs.shape[1], targets.shape[1], generator)
     optimizer = Soap(list(model.parameters()), precision)
+    steps = min(steps, WARM_UP_STEPS + MAX_PASSES * len(inputs) // BATCH_SIZE)
     for step in range(steps):
         rows = torch.randint(len(inputs), (BATCH_SIZE,), generator=generator)
         expected, spread = model(inputs.index_select(0, rows))

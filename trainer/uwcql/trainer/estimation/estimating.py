@@ -26,6 +26,8 @@ from uwcql.trainer.scales import Scales
 MAX_ROWS, MAX_STARTS, SUPPORT_ROWS = 300_000, 5000, 100_000
 LEAST_ROWS = 100
 EVEN_SHARE = 0.25
+# Below this support, the estimates in docs/benchmarks.md were mostly far too high.
+LEAST_SUPPORT = 0.85
 # With fewer episodes than this, stretches of them count as episodes too.
 LEAST_STARTS = 10
 # A horizon ends where rewards count for less than this.
@@ -109,6 +111,7 @@ def estimate(
         (value - margin, value + margin),
         *behaviour,
         support,
+        support >= LEAST_SUPPORT,
         discount,
         horizon,
     )
