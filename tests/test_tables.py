@@ -112,6 +112,7 @@ def test_columns_are_ordered_by_number_or_else_as_written_or_asked():
 
 
 def test_odd_but_sound_tables():
+    assert_same(load(CLEAN.replace("_", " ").replace("-", "\N{MINUS SIGN}")), load(CLEAN))
     assert load("obs_10,obs_t,obs_2,action,reward\n1,2,3,0.5,1\n1,2,3,0.5,1").observation_names == (
         "obs_2",
         "obs_t",

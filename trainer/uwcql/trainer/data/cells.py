@@ -76,7 +76,11 @@ class CellReader:
                 self._note_mark(mark, cells, name, place)
         text = pc.replace_substring(cells, ",", ".") if "," in self._examples else cells
         values = _parsed(text)
-        if values is None and (values := _parsed(text := pc.utf8_trim_whitespace(text))) is None:
+        if (
+            values is None
+            and (values := _parsed(text := pc.replace_substring(pc.utf8_trim_whitespace(text), "\N{MINUS SIGN}", "-")))
+            is None
+        ):
             at = bisect_left(range(len(text)), True, key=lambda last: _parsed(text[: last + 1]) is None)
             found = f"has {cells[at].as_py()[:40]!r}, which is not a number" if text[at].as_py() else "is empty"
             raise UwcqlError(f"{place(at)}, column {name} {found}.")

@@ -27,9 +27,9 @@ REQUIRED = ("obs", "action", "reward")
 SINGLE = ("reward", "episode", "step", "terminated", "truncated")
 # Leaving one of these out would join episodes or hide falls, and what it means is for the user to say.
 _UNCLEAR = {
-    "episode": r"(episode|ep|run|trial|traj|trajectory)[ _-]?(id|index|idx|no|number)?|episodes",
-    "terminated": r"(is[ _-]?)?(dones?|terminals?|terminations?)",
-    "truncated": r"(is[ _-]?)?(timeouts?|truncations?)",
+    "episode": r"(episode|ep|run|trial|traj|trajectory)[_-]?(id|index|idx|no|number)?|episodes",
+    "terminated": r"(is[_-]?)?(dones?|terminals?|terminations?)",
+    "truncated": r"(is[_-]?)?(timeouts?|truncations?)",
 }
 
 
@@ -49,8 +49,8 @@ def checked_columns(columns: Columns) -> dict[str, list[str]]:
 
 def matching(header: Sequence[str], patterns: Sequence[str]) -> list[int]:
     """In the order of the patterns. Each one's columns keep the table's order, but numbered ones are sorted."""
-    names, found = [name.strip().lower() for name in header], list[int]()
-    for pattern in map(str.lower, patterns):
+    names, found = [_key(name) for name in header], list[int]()
+    for pattern in map(_key, patterns):
         matches = [index for index, name in enumerate(names) if name == pattern]
         matches = matches or [index for index, name in enumerate(names) if name and fnmatchcase(name, pattern)]
         families = [re.sub(r"\d+", "0", names[index]) for index in matches]
@@ -79,7 +79,7 @@ def assign_roles(header: Sequence[str], given: Mapping[str, list[str]]) -> dict[
     else:
         roles["next_obs"] = _paired(header, roles["obs"], roles["next_obs"])
     used = Counter(index for indices in roles.values() for index in indices)
-    for name, times in Counter(header[index].strip().lower() for index in used.elements()).items():
+    for name, times in Counter(_key(header[index]) for index in used.elements()).items():
         if times > 1:
             raise UwcqlError(f"the column {name} comes twice, or has two roles.")
     for role in SINGLE:
@@ -92,7 +92,7 @@ def assign_roles(header: Sequence[str], given: Mapping[str, list[str]]) -> dict[
 
     unused = [name.strip() for index, name in enumerate(header) if index not in used and name.strip()]
     for role, pattern in _UNCLEAR.items():
-        unclear = [name for name in unused if re.fullmatch(pattern, name.lower())]
+        unclear = [name for name in unused if re.fullmatch(pattern, _key(name))]
         if unclear and not roles[role] and role not in given:
             raise UwcqlError(
                 f"it has a column {unclear[0]} but none for {role}. "
@@ -104,8 +104,8 @@ def assign_roles(header: Sequence[str], given: Mapping[str, list[str]]) -> dict[
 
 
 def _next_observations(header: Sequence[str], observations: list[int]) -> list[int]:
-    places = {name.strip().lower(): index for index, name in enumerate(header)}
-    wanted = [f"next_{header[index].strip().lower()}" for index in observations]
+    places = {_key(name): index for index, name in enumerate(header)}
+    wanted = [f"next_{_key(header[index])}" for index in observations]
     if (missing := [name for name in wanted if name not in places]) and len(missing) < len(wanted):
         raise UwcqlError(f"it has some next observations, but no column {missing[0]}.")
     return [] if missing else [places[name] for name in wanted]
@@ -113,7 +113,12 @@ def _next_observations(header: Sequence[str], observations: list[int]) -> list[i
 
 def _paired(header: Sequence[str], observations: list[int], following: list[int]) -> list[int]:
     """In the observations' order, if their names say which is whose."""
-    names = [name.strip().lower() for name in header]
+    names = [_key(name) for name in header]
     by_length = sorted(following, key=lambda index: len(names[index]))
     paired = [next((index for index in by_length if names[seen] in names[index]), -1) for seen in observations]
     return paired if sorted(paired) == sorted(following) else following
+
+
+def _key(name: str) -> str:
+    """`Obs 0` is `obs_0`."""
+    return "_".join(name.lower().split())
