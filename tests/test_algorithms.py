@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 from uwcql.client import PolicyClient
 from uwcql.evaluator import evaluate
 from uwcql.serving import LocalPolicy, PolicyServer
-from uwcql.trainer import export, load_dataset, train
+from uwcql.trainer import calibrate, export, load_dataset, train
 from uwcql.trainer.algorithms import ALGORITHMS
 from uwcql.trainer.config import TrainConfig, parse_config
 from uwcql.trainer.data.loading import describe
@@ -49,26 +49,34 @@ def cloned_policy(tmp_path_factory):
 @pytest.mark.parametrize("name", sorted(WITH_ENSEMBLES.keys() - {"uwcql", "bc"}))
 def test_each_learns_from_random_actions_and_is_calibrated(point_file, name):
     run = train(point_file, env="Point-v0", **QUICK | HURRIED | WITH_ENSEMBLES[name] | {"steps": 1200})
-    policy = LocalPolicy(export(run))
+    policy = LocalPolicy(calibrate(export(run), point_file))
     assert evaluate(policy).mean_return > -8  # the data earns -24
-    healthy = policy.act(point_arrays(seed=1)["observations"])
+    healthy = policy.act(point_arrays(seed=1)["next_observations"])
     assert_allclose(np.quantile(healthy.uncertainty, [0.25, 0.5, 0.9]), [0.25, 0.5, 0.9], atol=0.06)
     assert (healthy.q_variance > 0).all()
     assert policy.act([3000, 7]).uncertainty == 1
     assert policy.score([1100, 7], [90]).q_value < policy.score([1100, 7], [10]).q_value
 
 
-def test_cloning_copies_the_data_and_is_calibrated(cloned_policy):
-    policy = LocalPolicy(cloned_policy)
+def test_cloning_copies_the_data_and_is_calibrated(cloned_policy, point_file):
+    policy = LocalPolicy(calibrate(cloned_policy, point_file, "calibrated.onnx"))
     assert_allclose(policy.act([[900, 7], [1100, 7]]).action, [[70], [30]], atol=3)
-    healthy = policy.act(point_arrays(seed=1)["observations"]).uncertainty
+    healthy = policy.act(point_arrays(seed=1)["next_observations"]).uncertainty
     assert_allclose(np.quantile(healthy, [0.25, 0.5, 0.9]), [0.25, 0.5, 0.9], atol=0.06)
     assert policy.act([3000, 7]).uncertainty == policy.score([1100, 7], [100]).uncertainty == 1
 
 
 def test_without_a_critic_the_q_outputs_are_absent_everywhere(cloned_policy):
     session = onnxruntime.InferenceSession(cloned_policy, providers=["CPUExecutionProvider"])
-    assert [output.name for output in session.get_outputs()] == ["action", "novelty", "uncertainty"]
+    assert [output.name for output in session.get_outputs()] == [
+        "action",
+        "novelty",
+        "uncertainty",
+        "surprise",
+        "episode_uncertainty",
+        "level",
+        "evidence",
+    ]
     with PolicyServer(cloned_policy, port=0, metrics_port=0) as server, PolicyClient(server.address) as client:
         assert (client.card.training.algorithm, client.card.absent_outputs) == ("bc", ["q_value", "q_variance"])
         for step in (client.act([1000, 7]), client.act([[1000, 7]] * 40), client.score([1000, 7], [50])):

@@ -21,7 +21,7 @@ def test_each_command_prints_a_next_one_that_works():
     collected = uwcql("collect", "random", *env, "--episodes", 5, "--out", "my data", env=own_package)
     trained = uwcql(*suggested(collected.stdout), "--config", write_settings("quick.toml", **QUICK), env=own_package)
     assert re.search(r"60/60 \[\d\d:\d\d<00:00, +[\d.]+step/s, return -\d+", trained.stderr)
-    exported = uwcql(*suggested(trained.stdout))
+    exported = uwcql(*suggested(trained.stdout), env=own_package)
     assert suggested(exported.stdout) == ["serve", "policy.onnx"]
     with serving() as server:
         evaluate = suggested(server.stdout.readline())

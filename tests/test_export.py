@@ -13,10 +13,9 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from numpy.testing import assert_allclose
 
-from uwcql.evaluator.rollout import roll_out
 from uwcql.protos.errors import UwcqlError
 from uwcql.serving import LocalPolicy
-from uwcql.trainer import export, exporting, train
+from uwcql.trainer import calibrate, export, exporting, train
 from uwcql.trainer.critics import Critics
 
 
@@ -61,9 +60,9 @@ def test_a_row_gets_the_same_answer_alone_and_in_a_batch(policy):
             assert_allclose(alone, batched[row], rtol=1e-3, atol=1e-4)
 
 
-def test_uncertainty_spreads_evenly_on_new_episodes_and_rises_off_them(policy):
-    episodes = roll_out(policy.card.environment, range(200), lambda observations, _: policy.act(observations).action)
-    healthy = policy.act(np.concatenate([episode.observations[1:] for episode in episodes])).uncertainty
+def test_uncertainty_spreads_evenly_on_new_data_and_rises_off_it(point_policy, point_file):
+    policy = LocalPolicy(calibrate(point_policy, point_file, "calibrated.onnx"))
+    healthy = policy.act(point_arrays(seed=1)["next_observations"]).uncertainty
     assert_allclose(np.quantile(healthy, [0.25, 0.5, 0.9]), [0.25, 0.5, 0.9], atol=0.06)
     far = policy.act([[3000, 7], [30_000, 7], [1000, 12]])
     assert far.uncertainty.tolist() == [1, 1, 1]

@@ -1,5 +1,7 @@
 import copy
 
+import numpy as np
+import onnx
 import pytest
 import torch
 from hypothesis import given
@@ -7,10 +9,12 @@ from hypothesis import strategies as st
 from torch.distributions import Normal, TanhTransform, TransformedDistribution
 from torch.testing import assert_close
 
+from uwcql.serving.graph import open_session
 from uwcql.trainer.actors import BehaviourModel, GaussianActor
 from uwcql.trainer.adam import Adam
 from uwcql.trainer.critics import Critics
-from uwcql.trainer.novelty import Calibration, FeatureDistance
+from uwcql.trainer.detector.monitor import OPSET, SHARES, attach_monitor
+from uwcql.trainer.detector.novelty import FeatureDistance
 from uwcql.trainer.scales import Scales
 
 
@@ -95,14 +99,31 @@ def test_feature_distance_counts_deviations_along_each_direction(generator):
     assert_close(distance(points), torch.tensor([3.0, 3.0, 5.0]) / 2**0.5, rtol=0.02, atol=0)
 
 
+def calibrated(healthy, scores):
+    """The `uncertainty` of these novelties, from a graph that holds nothing but the monitor."""
+    model = onnx.parser.parse_model(
+        f"""<ir_version: 10, opset_import: ["": {OPSET}]>
+        bare (float[batch] novelty, float[0, 1] given, float[0, 4] previous_evidence) => (float[0, 1] surprise)
+        {{ surprise = Identity(given) }}"""
+    )
+    quantiles = np.quantile(healthy, SHARES)
+    attach_monitor(model.graph, np.zeros(4), np.ones(4), quantiles, quantiles)
+    inputs = {
+        "novelty": np.float32(scores),
+        "given": np.zeros((0, 1), "f4"),
+        "previous_evidence": np.zeros((0, 4), "f4"),
+    }
+    return torch.from_numpy(open_session(model.SerializeToString()).run(["uncertainty"], inputs)[0])
+
+
 def test_calibration_gives_the_share_of_lower_scores():
-    calibration = Calibration(torch.arange(10_001.0))
-    scores = torch.tensor([-5.0, 2500, 9900, 9990, 1e9])
-    assert_close(calibration(scores), torch.tensor([0, 0.25, 0.99, 0.999, 1]))
+    assert_close(
+        calibrated(np.arange(10_001.0), [-5.0, 2500, 9900, 9990, 1e9]), torch.tensor([0, 0.25, 0.99, 0.999, 1])
+    )
 
 
 @given(st.lists(st.floats(0, 1e6), min_size=1, max_size=30), st.lists(st.floats(0, 1e12), min_size=2, max_size=30))
 def test_calibration_never_falls_and_stays_within_0_and_1(healthy, scores):
-    shares = Calibration(torch.tensor(healthy))(torch.tensor(sorted(scores)))
+    shares = calibrated(healthy, sorted(scores))
     assert (shares.diff() >= 0).all()
     assert 0 <= shares[0] <= shares[-1] <= 1
