@@ -1,14 +1,16 @@
 """Writing a file or folder so that a crash leaves the old one or the new one, never a part."""
 
 import os
-import tempfile
+import secrets
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from uwcql.protos.errors import UwcqlError
 
 STAGING_PREFIX = ".uwcql-partial-"
+_LOCK_SUFFIX = ".lock"
 
 
 def is_free(folder: Path) -> bool:
@@ -27,13 +29,53 @@ def check_suffix(out: Path, *suffixes: str) -> Path:
 
 @contextmanager
 def staged(destination: Path) -> Iterator[Path]:
-    """Yield a path to write a file or folder at; it becomes `destination` once the block succeeds."""
-    destination = destination.resolve()
-    destination.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=STAGING_PREFIX, dir=destination.parent) as folder:
-        path = Path(folder) / destination.name
+    """Yield a path to write a file or folder at; it becomes `destination` once the block succeeds.
+
+    A link to a file is itself replaced, since the file that it points to may be an archived one.
+    """
+    destination = destination.resolve() if destination.is_dir() else destination.absolute()
+    clear_leftovers(destination.parent)
+    with scratch_folder(destination.parent) as folder:
+        path = folder / destination.name
         yield path
         for written in filter(Path.is_file, [path, *path.rglob("*")]):
-            with written.open("r+b") as file:
-                os.fsync(file.fileno())
+            flush_to_disk(written)
         path.replace(destination)
+
+
+@contextmanager
+def scratch_folder(parent: Path) -> Iterator[Path]:
+    """A hidden folder in `parent` that lasts as long as the block."""
+    parent.mkdir(parents=True, exist_ok=True)
+    with _owning(folder := parent / f"{STAGING_PREFIX}{secrets.token_hex(6)}"):
+        folder.mkdir()
+        yield folder
+
+
+def clear_leftovers(parent: Path) -> None:
+    """Remove the scratch folders of commands that were killed, but not those of running ones."""
+    for name in {path.name.removesuffix(_LOCK_SUFFIX) for path in parent.glob(f"{STAGING_PREFIX}*")}:
+        with suppress(OSError), _owning(parent / name, seconds=0):  # it is in use, or another user's
+            pass
+
+
+def flush_to_disk(path: Path) -> None:
+    with path.open("r+b") as file:
+        os.fsync(file.fileno())
+
+
+@contextmanager
+def _owning(folder: Path, seconds: float = -1) -> Iterator[None]:
+    """Hold a scratch folder's lock, and then remove both. The system frees the lock of a process that is killed."""
+    from filelock import FileLock  # too slow to import for a server that writes nothing
+
+    lock = folder.with_name(folder.name + _LOCK_SUFFIX)
+    held = FileLock(lock).acquire(seconds)
+    try:
+        with held:
+            try:
+                yield
+            finally:
+                shutil.rmtree(folder, ignore_errors=True)
+    finally:
+        lock.unlink(missing_ok=True)

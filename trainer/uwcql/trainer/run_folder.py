@@ -3,7 +3,6 @@
 import json
 import os
 import shlex
-import shutil
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -20,7 +19,7 @@ from torch import Tensor
 from uwcql.protos import defaults
 from uwcql.protos.card import card_from_json, card_to_json
 from uwcql.protos.errors import UwcqlError, first_line
-from uwcql.protos.files import STAGING_PREFIX, is_free, staged
+from uwcql.protos.files import is_free, staged
 from uwcql.protos.policy_pb2 import ModelCard
 from uwcql.trainer.agent import Agent
 from uwcql.trainer.config import TrainConfig, parse_config, read_settings
@@ -90,8 +89,6 @@ class RunFolder:
         except Timeout:
             raise UwcqlError(f"Another process is training in {self.path}.") from None
         with held:
-            for leftover in self.path.glob(f"{STAGING_PREFIX}*"):
-                shutil.rmtree(leftover)
             yield
 
     def create(self, config: TrainConfig, card: ModelCard, sample: Sample, first: Checkpoint) -> None:
