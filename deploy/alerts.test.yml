@@ -1,5 +1,6 @@
 # promtool test rules deploy/alerts.test.yml
 rule_files: [alerts.yml]
+evaluation_interval: 15s
 tests:
   - name: Only the model in trouble fires, and only once it is
     interval: 1m
@@ -35,9 +36,9 @@ tests:
             exp_annotations: {summary: "50% of arm's decisions have an uncertainty above 0.99."}
       - alertname: UwcqlAlarms
         eval_time: 20m
-        exp_alerts:
+        exp_alerts: &broken
           - exp_labels: {model: arm, severity: critical}
-            exp_annotations: {summary: "arm raises more alarms than a healthy policy would."}
+            exp_annotations: {summary: "Something that arm controls seems to be broken."}
       - alertname: UwcqlErrors
         eval_time: 20m
         exp_alerts:
@@ -58,3 +59,75 @@ tests:
         exp_alerts:
           - exp_labels: {job: uwcql, instance: b, severity: critical}
             exp_annotations: {summary: "b does not answer."}
+
+  # From here on, trouble starts after 10 minutes.
+  - name: One broken robot at 100 Hz, in one endless episode
+    interval: 5s
+    input_series:
+      - {series: 'uwcql_decisions_total{model="arm"}', values: 0+500x240}
+      - {series: 'uwcql_alarms_total{model="arm"}', values: 0x119 1x120}
+      - {series: 'uwcql_open_lanes{model="arm"}', values: 1x240}
+      - {series: 'uwcql_sustained_alarms{model="arm"}', values: 0x119 1x120}
+      - {series: 'uwcql_active_alarms{model="arm"}', values: 0x119 1x120}
+      - {series: 'uwcql_active_fallbacks{model="arm"}', values: 0x240}
+    alert_rule_test:
+      - alertname: UwcqlAlarms
+        eval_time: 11m45s
+        exp_alerts: *broken
+
+  - name: One broken robot among 100
+    interval: 5s
+    input_series:
+      - {series: 'uwcql_decisions_total{model="arm"}', values: 0+50000x240}
+      - {series: 'uwcql_alarms_total{model="arm"}', values: 0x119 1x120}
+      - {series: 'uwcql_open_lanes{model="arm"}', values: 100x240}
+      - {series: 'uwcql_sustained_alarms{model="arm"}', values: 0x119 1x120}
+      - {series: 'uwcql_active_alarms{model="arm"}', values: 0x119 1x120}
+      - {series: 'uwcql_active_fallbacks{model="arm"}', values: 0x240}
+    alert_rule_test:
+      - alertname: UwcqlAlarms
+        eval_time: 12m
+        exp_alerts: *broken
+
+  - name: One broken robot whose fallback hides the evidence
+    interval: 5s
+    input_series:
+      - {series: 'uwcql_decisions_total{model="arm"}', values: 0+500x240}
+      - {series: 'uwcql_alarms_total{model="arm"}', values: 0x119 1x120}
+      - {series: 'uwcql_open_lanes{model="arm"}', values: 1x240}
+      - {series: 'uwcql_sustained_alarms{model="arm"}', values: 0x119 1 0x119}
+      - {series: 'uwcql_active_alarms{model="arm"}', values: 0x119 1x120}
+      - {series: 'uwcql_active_fallbacks{model="arm"}', values: 0x119 1x120}
+    alert_rule_test:
+      - alertname: UwcqlAlarms
+        eval_time: 16m
+        exp_alerts: *broken
+
+  - name: One false alarm at 20 Hz, which ends with its episode of 1,000 steps
+    interval: 5s
+    input_series:
+      - {series: 'uwcql_decisions_total{model="arm"}', values: 0+100x240}
+      - {series: 'uwcql_alarms_total{model="arm"}', values: 0x119 1x120}
+      - {series: 'uwcql_open_lanes{model="arm"}', values: 1x240}
+      - {series: 'uwcql_sustained_alarms{model="arm"}', values: 0x119 1x3 0x116}
+      - {series: 'uwcql_active_alarms{model="arm"}', values: 0x119 1x9 0x110}
+      - {series: 'uwcql_active_fallbacks{model="arm"}', values: 0x119 1x9 0x110}
+    promql_expr_test:
+      - {expr: 'max_over_time(ALERTS{alertstate="firing"}[20m])', eval_time: 20m, exp_samples: []}
+
+  - name: One false alarm at 20 Hz that nobody clears is only a warning
+    interval: 5s
+    input_series:
+      - {series: 'uwcql_decisions_total{model="arm"}', values: 0+100x240}
+      - {series: 'uwcql_alarms_total{model="arm"}', values: 0x119 1x120}
+      - {series: 'uwcql_open_lanes{model="arm"}', values: 1x240}
+      - {series: 'uwcql_sustained_alarms{model="arm"}', values: 0x119 1x3 0x116}
+      - {series: 'uwcql_active_alarms{model="arm"}', values: 0x119 1x120}
+      - {series: 'uwcql_active_fallbacks{model="arm"}', values: 0x240}
+    promql_expr_test:
+      - expr: max(max_over_time(ALERTS{alertname="UwcqlAlarms",alertstate="firing"}[20m]))
+        eval_time: 20m
+        exp_samples: []
+      - expr: max(max_over_time(ALERTS{alertname="UwcqlAlarmOn",alertstate="firing"}[20m]))
+        eval_time: 20m
+        exp_samples: [{labels: '{}', value: 1}]

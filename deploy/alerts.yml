@@ -11,12 +11,24 @@ groups:
         annotations:
           summary: "{{ $value | humanizePercentage }} of {{ $labels.model }}'s decisions have an uncertainty above 0.99."
       - alert: UwcqlAlarms
-        # At the default false-alarm rate, healthy is 0.01 in 1,000 steps. This is ten times that.
+        # A false alarm comes alone, and its evidence fades in a few hundred steps. A fault shows in one of three ways:
+        # its evidence stays high (the second term allows for a large fleet's false alarms); it raises alarm after alarm,
+        # at ten times the default false-alarm rate; or it keeps a plant on the fallback, which can hide its evidence.
         expr: |
-          1000 * sum by (model) (increase(uwcql_alarms_total[5m])) / sum by (model) (increase(uwcql_decisions_total[5m])) > 0.1
+          sum by (model) (avg_over_time(uwcql_sustained_alarms[2m])) > 0.4 + 0.002 * sum by (model) (avg_over_time(uwcql_open_lanes[2m]))
+          or sum by (model) (increase(uwcql_alarms_total[5m])) > 4
+            and 1000 * sum by (model) (increase(uwcql_alarms_total[5m])) > 0.1 * sum by (model) (increase(uwcql_decisions_total[5m]))
+          or sum by (model) (min_over_time(uwcql_active_fallbacks[5m])) > 0.01 * sum by (model) (uwcql_open_lanes)
+        for: 30s
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.model }} raises more alarms than a healthy policy would."
+          summary: "Something that {{ $labels.model }} controls seems to be broken."
+      - alert: UwcqlAlarmOn
+        expr: sum by (model) (uwcql_active_alarms) > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "An alarm of {{ $labels.model }} is on, and nobody has cleared it."
       - alert: UwcqlErrors
         expr: sum by (model, code) (rate(uwcql_errors_total{code!="UNAVAILABLE"}[5m])) > 0
         for: 6m  # longer than the window, so that a single bad request does not fire it

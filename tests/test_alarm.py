@@ -1,6 +1,7 @@
 import itertools
 import json
 import math
+import os
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -185,6 +186,55 @@ def test_alarms_and_drift_reach_prometheus(server, client):
     client.act([[mean - 2 * deviation, 7]] * 10_000)
     drifts = [metric(server.metrics_url, "uwcql_observation_drift", dimension=name) for name in ("obs_0", "obs_1")]
     assert drifts == pytest.approx([-2, 0], abs=0.01)
+
+
+def test_gauges_show_which_episodes_have_an_alarm_or_a_fallback_on(point_policy):
+    def gauges(model):
+        names = ("open_lanes", "active_alarms", "sustained_alarms", "active_fallbacks")
+        return [metric(server.metrics_url, f"uwcql_{name}", model=model) for name in names]
+
+    policies = [f"bare={point_policy}", f"guarded={point_policy}"]
+    with PolicyServer(policies, port=0, metrics_port=0, fallback_action={"guarded": 50}) as server:
+        for model, fallbacks in (("bare", 0), ("guarded", 1)):
+            with PolicyClient(server.address, model=model) as client, client.episode() as episode:
+                episode.act([1000, 7], [9])
+                _, position = drive(episode, 30, drag=5)
+                assert gauges(model) == [2, 1, 1, fallbacks]
+                drive(episode, 400, position)
+                assert gauges(model) == [2, 1, 0, fallbacks]
+                episode.clear_alarm()
+                episode.act([1000, 7], [8])
+                assert gauges(model) == [3, 0, 0, 0]
+            wait_for(lambda model=model: gauges(model) == [0, 0, 0, 0])
+
+
+@pytest.mark.parametrize(
+    ("options", "variable"),
+    [(["--fallback-action", "b=20", "--fallback-action", "c=[30]"], ""), ([], "b = 20; c=[ 30 ]")],
+)
+def test_each_model_has_only_the_fallback_that_names_it(point_policy, options, variable):
+    policies = [f"{name}={point_policy}" for name in "abc"]
+    with serving(*policies, *options, env=os.environ | {"UWCQL_FALLBACK_ACTION": variable}) as server:
+        steps = [drive(PolicyClient(server.address, model=name).episode(), 30, drag=5)[0][-1] for name in "abc"]
+    assert [step.action[0] if step.fallback else None for step in steps] == [None, 20, 30]
+
+
+@pytest.mark.parametrize(
+    ("fallbacks", "cause"),
+    [
+        (["50"], "must name its own"),
+        (["c=50"], "the models are a, b"),
+        (["a=1", "a=2"], "one fallback action for each"),
+    ],
+)
+def test_a_fallback_for_several_models_must_name_one(point_policy, fallbacks, cause):
+    options = [f"--fallback-action={each}" for each in fallbacks]
+    assert cause in uwcql("serve", f"a={point_policy}", f"b={point_policy}", *options, status=1).stderr
+
+
+def test_a_local_policy_opens_and_closes_like_a_client(point_policy):
+    with LocalPolicy(point_policy) as policy, policy.episode() as episode:
+        assert episode.act([1100, 7]).action == policy.act([1100, 7]).action
 
 
 def test_without_a_simulator_the_calibration_episodes_are_kept_from_training(point_file):

@@ -1,7 +1,7 @@
 """The files under deploy/, with a real Prometheus and Kubernetes' schemas."""
 
 import json
-import shutil
+import re
 import subprocess
 from pathlib import Path
 from urllib.error import URLError
@@ -33,7 +33,7 @@ def watched(point_policy, other_point_policy):
     with serving(point_policy, "--shadow", other_point_policy) as server:
         shipped = (DEPLOY / "prometheus.yml").read_text().replace("5s", "500ms")
         Path("prometheus.yml").write_text(shipped.replace("127.0.0.1:9464", urlsplit(server.metrics_url).netloc))
-        shutil.copy(DEPLOY / "alerts.yml", ".")
+        Path("alerts.yml").write_text((DEPLOY / "alerts.yml").read_text().replace("for: 30s", "for: 1s"))
         options = ("--config.file=prometheus.yml", "--storage.tsdb.path=tsdb", f"--web.listen-address={address}")
         with running("prometheus", *options, stderr=subprocess.DEVNULL), PolicyClient(server.address) as client:
             wait_for(lambda: query("uwcql_decisions_total"))
@@ -80,6 +80,14 @@ def test_the_manifests_fit_kubernetes_schemas():
     manifests[0]["spec"]["template"]["spec"]["containers"][0]["readinessProbe"]["grpc"]["prot"] = 1
     with pytest.raises(kubernetes_validate.ValidationError):
         kubernetes_validate.validate(manifests[0], "1.34", strict=True)
+
+
+def test_each_way_of_scraping_gives_the_job_that_the_rules_and_the_dashboard_select():
+    queries = (DEPLOY / "alerts.yml").read_text() + (DEPLOY / "grafana/dashboard.json").read_text()
+    [job] = set(re.findall(r'job=\\?"(\w+)', queries))
+    pod = next(yaml.safe_load_all((DEPLOY / "kubernetes/uwcql.yml").read_text()))["spec"]["template"]
+    scrapes = [yaml.safe_load(path.read_text())["scrape_configs"][0] for path in DEPLOY.glob("prometheus*.yml")]
+    assert [pod["metadata"]["labels"]["job"], *(scrape["job_name"] for scrape in scrapes)] == [job] * 3
 
 
 def test_compose_mounts_files_that_exist_and_publishes_on_loopback_only():

@@ -92,7 +92,7 @@ def test_bad_proposals_and_lanes_are_refused(client):
         assert all("whole numbers" in refusal(episode.act, ROW, lanes)[1] for lanes in ([-1], 3, None))
         assert episode.act([ROW, ROW], lanes=np.array([9, 4])).action.shape == (2, 1)
         assert "a lane of its own" in refusal(episode.act, [ROW, ROW], [4, 4])[1]
-        assert "failed earlier" in refusal(episode.act, ROW)[1]
+        assert episode.act(ROW).action < 50
 
 
 @pytest.mark.parametrize("timeout", [None, "5", 0, np.inf, np.nan])

@@ -9,14 +9,13 @@ import sys
 import threading
 import time
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 from pathlib import Path
 
 import grpc
 import numpy as np
 import pytest
-from helpers import free_port, metric, needs, refusal, running, serving, wait_for
+from helpers import free_port, metric, refusal, running, serving, wait_for
+from links import is_healthy
 
 from uwcql.client import AsyncPolicyClient, PolicyClient, PolicyError
 from uwcql.client.protocol import CHANNEL_OPTIONS
@@ -25,16 +24,6 @@ from uwcql.serving import PolicyServer
 from uwcql.serving import server as server_module
 
 ROW = [1100.0, 7.0]
-NGINX = Path(__file__).parent.parent / "deploy/nginx.conf"
-
-
-def is_healthy(address):
-    with PolicyClient(address) as client:
-        try:
-            client.check_health()
-        except PolicyError:
-            return False
-    return True
 
 
 def test_sigterm_lets_open_episodes_finish_and_refuses_new_ones(point_policy):
@@ -92,7 +81,8 @@ def test_the_asyncio_client_has_the_same_answers_and_failures(point_policy):
                 step, code = await asyncio.gather(episode.act(ROW), failure(episode.act(ROW)))
                 assert (step.action, code) == (expected, "FAILED_PRECONDITION")
                 assert await failure(episode.act([np.nan, 7])) == "INVALID_ARGUMENT"
-                assert await failure(episode.act(ROW)) == "FAILED_PRECONDITION"
+                assert (await episode.act(ROW)).action == expected
+            assert await failure(episode.act(ROW)) == "FAILED_PRECONDITION"
             await client.episode().act(ROW)  # and dropped
             while metric(server.metrics_url, "uwcql_open_episodes"):
                 await asyncio.wait_for(asyncio.sleep(0.02), deadline - time.monotonic())
@@ -108,50 +98,6 @@ def test_the_asyncio_client_has_the_same_answers_and_failures(point_policy):
 
     with serving(point_policy) as server, PolicyClient(server.address) as client:
         asyncio.run(run(server, client.act(ROW).action))
-
-
-@needs("nginx")
-def test_a_rolling_restart_behind_nginx_fails_no_episode(point_policy):
-    front, *ports = (free_port() for _ in range(3))
-    configuration = NGINX.read_text()
-    for shipped, port in zip((50051, 50061, 50062), (front, *ports), strict=True):
-        configuration = configuration.replace(f"127.0.0.1:{shipped}", f"127.0.0.1:{port}")
-    Path("nginx.conf").write_text(configuration)
-    done, finished = threading.Event(), Counter()
-
-    def run_episodes(client, worker):
-        while not done.is_set():
-            with client.episode() as episode:
-                assert all(episode.act(ROW).action < 50 for _ in range(100))
-            finished[worker] += 1
-
-    with ExitStack() as stack:
-
-        def start(port):
-            return stack.enter_context(serving(point_policy, ports=("--port", port, "--metrics-port", 0)))
-
-        replicas = [start(port) for port in ports]
-        stack.enter_context(
-            running(
-                "nginx", "-p", Path.cwd(), "-c", "nginx.conf", "-e", "stderr", "-g", "daemon off; master_process off;"
-            )
-        )
-        wait_for(lambda: is_healthy(f"127.0.0.1:{front}"))
-        client, pool = (
-            stack.enter_context(PolicyClient(f"127.0.0.1:{front}")),
-            stack.enter_context(ThreadPoolExecutor(4)),
-        )
-        stack.callback(done.set)
-        workers = [pool.submit(run_episodes, client, worker) for worker in range(4)]
-        for port, replica in zip(ports, replicas, strict=True):
-            wait_for(lambda replica=replica: metric(replica.metrics_url, "uwcql_open_episodes"))
-            replica.terminate()
-            assert replica.wait(timeout=30) == 0
-            fresh = start(port)
-            wait_for(lambda fresh=fresh: metric(fresh.metrics_url, "uwcql_decisions_total") > 300)
-        done.set()
-        assert [worker.exception() for worker in workers] == [None] * 4
-    assert len(finished) == 4
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="process metrics need Linux")

@@ -19,9 +19,10 @@ import psutil
 
 from uwcql.client import PolicyClient
 from uwcql.client.policy import OUTPUTS
-from uwcql.client.protocol import CHANNEL_OPTIONS, SERVICE, EpisodeMessages
+from uwcql.client.protocol import CHANNEL_OPTIONS, SERVICE
 from uwcql.protos.open_inference_pb2 import InferenceRequest, InferenceResponse
-from uwcql.protos.packed_pb2 import PackedTensor
+from uwcql.protos.packed_pb2 import PackedRequest, PackedTensor
+from uwcql.protos.tensors import write_tensor
 
 HERE = Path(__file__).resolve().parent
 
@@ -125,7 +126,9 @@ class Uwcql(Echo):
         return [sys.executable, "-m", "uwcql.cli", "serve", self.policy, "--port", port, "--metrics-port", 0], {}
 
     def encode(self, rows):
-        return EpisodeMessages("")._request(rows, (), None)
+        request = PackedRequest(resumption={})  # as our clients ask, so that the server does all its usual work
+        write_tensor(request.observation, rows)
+        return request.SerializeToString()
 
     @contextmanager
     def stream(self):

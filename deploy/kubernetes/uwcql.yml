@@ -10,7 +10,8 @@ spec:
     rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
   template:
     metadata:
-      labels: {app: uwcql}
+      # A Prometheus that finds pods by these annotations copies their labels, and the alerts select job="uwcql".
+      labels: {app: uwcql, job: uwcql}
       annotations: {prometheus.io/scrape: "true", prometheus.io/port: "9464"}
     spec:
       terminationGracePeriodSeconds: 45  # the pause below, and then UWCQL_GRACE

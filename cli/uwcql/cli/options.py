@@ -29,16 +29,25 @@ FALSE_ALARM_HELP = f"The chance of an alarm in 1,000 healthy steps. Default: {de
 FALLBACK_HELP = "The action while an alarm is on, as X,Y,... Default: the policy's."
 
 
-def alarm_options(false_alarm_rate: float | None, fallback_action: str | None) -> dict[str, Any]:
-    """Those that were given."""
-    try:
-        fallback = (
-            None if fallback_action is None else [float(value) for value in fallback_action.strip("[] ").split(",")]
-        )
-    except ValueError:
-        raise UwcqlError(f"The fallback action must be numbers with commas between, not {fallback_action!r}.") from None
+def alarm_options(false_alarm_rate: float | None, fallback_action: str | list[str] | None) -> dict[str, Any]:
+    """Those that were given. A server takes a list of fallback actions: one alone, or each as MODEL=X,Y,..."""
+    fallback: object = None
+    if isinstance(fallback_action, str):
+        fallback = _numbers(fallback_action)
+    elif fallback_action:
+        named = {name.strip(): _numbers(text) for name, _, text in (each.rpartition("=") for each in fallback_action)}
+        if len(named) < len(fallback_action) or ("" in named and len(named) > 1):
+            raise UwcqlError("Give one fallback action for each model at most, each as MODEL=X,Y,...")
+        fallback = named.get("", named)
     options = {"false_alarm_rate": false_alarm_rate, "fallback_action": fallback}
     return {name: value for name, value in options.items() if value is not None}
+
+
+def _numbers(action: str) -> list[float]:
+    try:
+        return [float(value) for value in action.strip("[] ").split(",")]
+    except ValueError:
+        raise UwcqlError(f"The fallback action must be numbers with commas between, not {action!r}.") from None
 
 
 def column_names(options: list[str] | None) -> dict[str, list[str]] | None:

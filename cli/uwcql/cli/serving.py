@@ -7,12 +7,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
 from uwcql.cli import display
 from uwcql.cli.failures import explained
 from uwcql.cli.options import FALLBACK_HELP, FALSE_ALARM_HELP, alarm_options
 from uwcql.protos import defaults
+
+# Read here, with semicolons between models, because Typer would split it at the spaces of "0, 0".
+FALLBACK_VARIABLE = "UWCQL_FALLBACK_ACTION"
 
 
 def _setting(name: str, help: str, **details: Any) -> Any:
@@ -39,7 +42,13 @@ def serve(
     health_port: HealthPortOption = None,
     grace: Annotated[float, _setting("grace", "Seconds that open episodes get at shutdown.")] = defaults.GRACE_SECONDS,
     false_alarm_rate: Annotated[float | None, _setting("false-alarm-rate", FALSE_ALARM_HELP)] = None,
-    fallback_action: Annotated[str | None, _setting("fallback-action", FALLBACK_HELP)] = None,
+    fallback_action: Annotated[
+        list[str] | None,
+        Option(
+            metavar="[MODEL=]X,Y,...",
+            help=f"{FALLBACK_HELP} With several models, name each one's. [env var: {FALLBACK_VARIABLE}]",
+        ),
+    ] = None,
     record: Annotated[Path | None, _setting("record", "Save episodes in this folder, for `calibrate`.")] = None,
     shadow: Annotated[
         list[str] | None, _setting("shadow", "A policy to compare in the background.", metavar="[MODEL=]POLICY")
@@ -60,6 +69,7 @@ def serve(
 
     log_as_json()
     policies = policies or [defaults.POLICY_FILE]
+    fallback_action = fallback_action or list(filter(None, os.environ.get(FALLBACK_VARIABLE, "").split(";")))
     server = PolicyServer(
         policies,
         host=host, port=port, metrics_host=metrics_host, metrics_port=metrics_port, health_port=health_port,
@@ -76,6 +86,8 @@ def serve(
         gc.freeze()  # all that was imported lives for ever, so no collection need stall a step to walk it
         while True:
             time.sleep(1)  # not for ever: a signal that lands on another thread is handled only when this one wakes
+    if server.unsaved_recordings():
+        raise Exit(1)  # the log has said how many
 
 
 @explained()

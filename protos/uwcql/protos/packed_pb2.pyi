@@ -16,7 +16,7 @@ class PackedTensor(_message.Message):
     def __init__(self, shape: _Optional[_Iterable[int]] = ..., values: _Optional[bytes] = ...) -> None: ...
 
 class PackedRequest(_message.Message):
-    __slots__ = ("observation", "lanes", "applied_action", "ended_lanes", "cleared_lanes", "model", "proposed_action", "end_all", "clear_all")
+    __slots__ = ("observation", "lanes", "applied_action", "ended_lanes", "cleared_lanes", "model", "proposed_action", "end_all", "clear_all", "observation_names", "observation_layout", "resumption", "heartbeat")
     OBSERVATION_FIELD_NUMBER: _ClassVar[int]
     LANES_FIELD_NUMBER: _ClassVar[int]
     APPLIED_ACTION_FIELD_NUMBER: _ClassVar[int]
@@ -26,6 +26,10 @@ class PackedRequest(_message.Message):
     PROPOSED_ACTION_FIELD_NUMBER: _ClassVar[int]
     END_ALL_FIELD_NUMBER: _ClassVar[int]
     CLEAR_ALL_FIELD_NUMBER: _ClassVar[int]
+    OBSERVATION_NAMES_FIELD_NUMBER: _ClassVar[int]
+    OBSERVATION_LAYOUT_FIELD_NUMBER: _ClassVar[int]
+    RESUMPTION_FIELD_NUMBER: _ClassVar[int]
+    HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
     observation: PackedTensor
     lanes: _containers.RepeatedScalarFieldContainer[int]
     applied_action: PackedTensor
@@ -35,7 +39,11 @@ class PackedRequest(_message.Message):
     proposed_action: PackedTensor
     end_all: bool
     clear_all: bool
-    def __init__(self, observation: _Optional[_Union[PackedTensor, _Mapping]] = ..., lanes: _Optional[_Iterable[int]] = ..., applied_action: _Optional[_Union[PackedTensor, _Mapping]] = ..., ended_lanes: _Optional[_Iterable[int]] = ..., cleared_lanes: _Optional[_Iterable[int]] = ..., model: _Optional[str] = ..., proposed_action: _Optional[_Union[PackedTensor, _Mapping]] = ..., end_all: _Optional[bool] = ..., clear_all: _Optional[bool] = ...) -> None: ...
+    observation_names: _containers.RepeatedScalarFieldContainer[str]
+    observation_layout: int
+    resumption: _policy_pb2.Resumption
+    heartbeat: bool
+    def __init__(self, observation: _Optional[_Union[PackedTensor, _Mapping]] = ..., lanes: _Optional[_Iterable[int]] = ..., applied_action: _Optional[_Union[PackedTensor, _Mapping]] = ..., ended_lanes: _Optional[_Iterable[int]] = ..., cleared_lanes: _Optional[_Iterable[int]] = ..., model: _Optional[str] = ..., proposed_action: _Optional[_Union[PackedTensor, _Mapping]] = ..., end_all: _Optional[bool] = ..., clear_all: _Optional[bool] = ..., observation_names: _Optional[_Iterable[str]] = ..., observation_layout: _Optional[int] = ..., resumption: _Optional[_Union[_policy_pb2.Resumption, _Mapping]] = ..., heartbeat: _Optional[bool] = ...) -> None: ...
 
 class PackedDecisions(_message.Message):
     __slots__ = ("action", "q_value", "q_variance", "novelty", "uncertainty", "alarm_level", "alarms")
@@ -56,11 +64,17 @@ class PackedDecisions(_message.Message):
     def __init__(self, action: _Optional[_Union[PackedTensor, _Mapping]] = ..., q_value: _Optional[bytes] = ..., q_variance: _Optional[bytes] = ..., novelty: _Optional[bytes] = ..., uncertainty: _Optional[bytes] = ..., alarm_level: _Optional[bytes] = ..., alarms: _Optional[_Iterable[_Union[_policy_pb2.Alarm, _Mapping]]] = ...) -> None: ...
 
 class PackedResponse(_message.Message):
-    __slots__ = ("decisions", "lanes", "model_version")
+    __slots__ = ("decisions", "lanes", "model_version", "refusal", "memories", "layout")
     DECISIONS_FIELD_NUMBER: _ClassVar[int]
     LANES_FIELD_NUMBER: _ClassVar[int]
     MODEL_VERSION_FIELD_NUMBER: _ClassVar[int]
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    MEMORIES_FIELD_NUMBER: _ClassVar[int]
+    LAYOUT_FIELD_NUMBER: _ClassVar[int]
     decisions: PackedDecisions
     lanes: _containers.RepeatedScalarFieldContainer[int]
     model_version: str
-    def __init__(self, decisions: _Optional[_Union[PackedDecisions, _Mapping]] = ..., lanes: _Optional[_Iterable[int]] = ..., model_version: _Optional[str] = ...) -> None: ...
+    refusal: _policy_pb2.Refusal
+    memories: _containers.RepeatedScalarFieldContainer[bytes]
+    layout: _policy_pb2.Layout
+    def __init__(self, decisions: _Optional[_Union[PackedDecisions, _Mapping]] = ..., lanes: _Optional[_Iterable[int]] = ..., model_version: _Optional[str] = ..., refusal: _Optional[_Union[_policy_pb2.Refusal, _Mapping]] = ..., memories: _Optional[_Iterable[bytes]] = ..., layout: _Optional[_Union[_policy_pb2.Layout, _Mapping]] = ...) -> None: ...

@@ -43,12 +43,16 @@ class Alarm(_message.Message):
     def __init__(self, row: _Optional[int] = ..., suspects: _Optional[_Iterable[str]] = ..., fallback: _Optional[bool] = ...) -> None: ...
 
 class ActRequest(_message.Message):
-    __slots__ = ("observation", "model")
+    __slots__ = ("observation", "model", "observation_names", "observation_layout")
     OBSERVATION_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
+    OBSERVATION_NAMES_FIELD_NUMBER: _ClassVar[int]
+    OBSERVATION_LAYOUT_FIELD_NUMBER: _ClassVar[int]
     observation: Tensor
     model: str
-    def __init__(self, observation: _Optional[_Union[Tensor, _Mapping]] = ..., model: _Optional[str] = ...) -> None: ...
+    observation_names: _containers.RepeatedScalarFieldContainer[str]
+    observation_layout: int
+    def __init__(self, observation: _Optional[_Union[Tensor, _Mapping]] = ..., model: _Optional[str] = ..., observation_names: _Optional[_Iterable[str]] = ..., observation_layout: _Optional[int] = ...) -> None: ...
 
 class ActResponse(_message.Message):
     __slots__ = ("decisions", "model_version")
@@ -59,7 +63,7 @@ class ActResponse(_message.Message):
     def __init__(self, decisions: _Optional[_Union[Decisions, _Mapping]] = ..., model_version: _Optional[str] = ...) -> None: ...
 
 class EpisodeRequest(_message.Message):
-    __slots__ = ("observation", "lanes", "applied_action", "ended_lanes", "cleared_lanes", "model", "end_all", "clear_all")
+    __slots__ = ("observation", "lanes", "applied_action", "ended_lanes", "cleared_lanes", "model", "end_all", "clear_all", "observation_names", "observation_layout", "resumption", "heartbeat")
     OBSERVATION_FIELD_NUMBER: _ClassVar[int]
     LANES_FIELD_NUMBER: _ClassVar[int]
     APPLIED_ACTION_FIELD_NUMBER: _ClassVar[int]
@@ -68,6 +72,10 @@ class EpisodeRequest(_message.Message):
     MODEL_FIELD_NUMBER: _ClassVar[int]
     END_ALL_FIELD_NUMBER: _ClassVar[int]
     CLEAR_ALL_FIELD_NUMBER: _ClassVar[int]
+    OBSERVATION_NAMES_FIELD_NUMBER: _ClassVar[int]
+    OBSERVATION_LAYOUT_FIELD_NUMBER: _ClassVar[int]
+    RESUMPTION_FIELD_NUMBER: _ClassVar[int]
+    HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
     observation: Tensor
     lanes: _containers.RepeatedScalarFieldContainer[int]
     applied_action: Tensor
@@ -76,27 +84,79 @@ class EpisodeRequest(_message.Message):
     model: str
     end_all: bool
     clear_all: bool
-    def __init__(self, observation: _Optional[_Union[Tensor, _Mapping]] = ..., lanes: _Optional[_Iterable[int]] = ..., applied_action: _Optional[_Union[Tensor, _Mapping]] = ..., ended_lanes: _Optional[_Iterable[int]] = ..., cleared_lanes: _Optional[_Iterable[int]] = ..., model: _Optional[str] = ..., end_all: _Optional[bool] = ..., clear_all: _Optional[bool] = ...) -> None: ...
+    observation_names: _containers.RepeatedScalarFieldContainer[str]
+    observation_layout: int
+    resumption: Resumption
+    heartbeat: bool
+    def __init__(self, observation: _Optional[_Union[Tensor, _Mapping]] = ..., lanes: _Optional[_Iterable[int]] = ..., applied_action: _Optional[_Union[Tensor, _Mapping]] = ..., ended_lanes: _Optional[_Iterable[int]] = ..., cleared_lanes: _Optional[_Iterable[int]] = ..., model: _Optional[str] = ..., end_all: _Optional[bool] = ..., clear_all: _Optional[bool] = ..., observation_names: _Optional[_Iterable[str]] = ..., observation_layout: _Optional[int] = ..., resumption: _Optional[_Union[Resumption, _Mapping]] = ..., heartbeat: _Optional[bool] = ...) -> None: ...
+
+class Resumption(_message.Message):
+    __slots__ = ("model_version", "action_layout", "lanes")
+    MODEL_VERSION_FIELD_NUMBER: _ClassVar[int]
+    ACTION_LAYOUT_FIELD_NUMBER: _ClassVar[int]
+    LANES_FIELD_NUMBER: _ClassVar[int]
+    model_version: str
+    action_layout: int
+    lanes: _containers.RepeatedCompositeFieldContainer[LaneState]
+    def __init__(self, model_version: _Optional[str] = ..., action_layout: _Optional[int] = ..., lanes: _Optional[_Iterable[_Union[LaneState, _Mapping]]] = ...) -> None: ...
+
+class LaneState(_message.Message):
+    __slots__ = ("lane", "memory", "suspects", "missed_step")
+    LANE_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_FIELD_NUMBER: _ClassVar[int]
+    SUSPECTS_FIELD_NUMBER: _ClassVar[int]
+    MISSED_STEP_FIELD_NUMBER: _ClassVar[int]
+    lane: int
+    memory: bytes
+    suspects: _containers.RepeatedScalarFieldContainer[str]
+    missed_step: bool
+    def __init__(self, lane: _Optional[int] = ..., memory: _Optional[bytes] = ..., suspects: _Optional[_Iterable[str]] = ..., missed_step: _Optional[bool] = ...) -> None: ...
+
+class Layout(_message.Message):
+    __slots__ = ("observations", "actions")
+    OBSERVATIONS_FIELD_NUMBER: _ClassVar[int]
+    ACTIONS_FIELD_NUMBER: _ClassVar[int]
+    observations: int
+    actions: int
+    def __init__(self, observations: _Optional[int] = ..., actions: _Optional[int] = ...) -> None: ...
+
+class Refusal(_message.Message):
+    __slots__ = ("code", "message")
+    CODE_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    code: str
+    message: str
+    def __init__(self, code: _Optional[str] = ..., message: _Optional[str] = ...) -> None: ...
 
 class EpisodeResponse(_message.Message):
-    __slots__ = ("decisions", "lanes", "model_version")
+    __slots__ = ("decisions", "lanes", "model_version", "refusal", "memories", "layout")
     DECISIONS_FIELD_NUMBER: _ClassVar[int]
     LANES_FIELD_NUMBER: _ClassVar[int]
     MODEL_VERSION_FIELD_NUMBER: _ClassVar[int]
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    MEMORIES_FIELD_NUMBER: _ClassVar[int]
+    LAYOUT_FIELD_NUMBER: _ClassVar[int]
     decisions: Decisions
     lanes: _containers.RepeatedScalarFieldContainer[int]
     model_version: str
-    def __init__(self, decisions: _Optional[_Union[Decisions, _Mapping]] = ..., lanes: _Optional[_Iterable[int]] = ..., model_version: _Optional[str] = ...) -> None: ...
+    refusal: Refusal
+    memories: _containers.RepeatedScalarFieldContainer[bytes]
+    layout: Layout
+    def __init__(self, decisions: _Optional[_Union[Decisions, _Mapping]] = ..., lanes: _Optional[_Iterable[int]] = ..., model_version: _Optional[str] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., memories: _Optional[_Iterable[bytes]] = ..., layout: _Optional[_Union[Layout, _Mapping]] = ...) -> None: ...
 
 class ScoreRequest(_message.Message):
-    __slots__ = ("observation", "model", "proposed_action")
+    __slots__ = ("observation", "model", "proposed_action", "observation_names", "observation_layout")
     OBSERVATION_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     PROPOSED_ACTION_FIELD_NUMBER: _ClassVar[int]
+    OBSERVATION_NAMES_FIELD_NUMBER: _ClassVar[int]
+    OBSERVATION_LAYOUT_FIELD_NUMBER: _ClassVar[int]
     observation: Tensor
     model: str
     proposed_action: Tensor
-    def __init__(self, observation: _Optional[_Union[Tensor, _Mapping]] = ..., model: _Optional[str] = ..., proposed_action: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+    observation_names: _containers.RepeatedScalarFieldContainer[str]
+    observation_layout: int
+    def __init__(self, observation: _Optional[_Union[Tensor, _Mapping]] = ..., model: _Optional[str] = ..., proposed_action: _Optional[_Union[Tensor, _Mapping]] = ..., observation_names: _Optional[_Iterable[str]] = ..., observation_layout: _Optional[int] = ...) -> None: ...
 
 class ScoreResponse(_message.Message):
     __slots__ = ("decisions", "model_version")

@@ -1,6 +1,8 @@
 """The asyncio client."""
 
 import asyncio
+import os
+import time
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
@@ -9,11 +11,19 @@ from typing import Any, Self
 import grpc
 from numpy.typing import ArrayLike
 
-from uwcql.client.policy import Observation, Step, by_name, is_labelled
-from uwcql.client.protocol import HEALTH_CHECK, SERVICE, Attempts, ClientSettings, EpisodeMessages, read_reply
+from uwcql.client.episode_state import EpisodeState, SentStep
+from uwcql.client.policy import Observation, Step
+from uwcql.client.protocol import (
+    HEALTH_CHECK,
+    HEARTBEAT,
+    HEARTBEAT_SECONDS,
+    SERVICE,
+    Attempts,
+    ClientSettings,
+    Connection,
+)
 from uwcql.protos.errors import PolicyError
-from uwcql.protos.policy_pb2 import GetModelInfoRequest, GetModelInfoResponse, ModelCard
-from uwcql.protos.tensors import Floats, as_floats
+from uwcql.protos.policy_pb2 import GetModelInfoRequest, GetModelInfoResponse
 
 
 class AsyncPolicyClient(ClientSettings):
@@ -21,9 +31,8 @@ class AsyncPolicyClient(ClientSettings):
 
     def __init__(self, *arguments: Any, **settings: Any) -> None:
         super().__init__(*arguments, **settings)
-        self._current: grpc.aio.Channel | None = None
-        self._users: Counter[grpc.aio.Channel] = Counter()
-        self._card: ModelCard | None = None
+        self._current: Connection | None = None
+        self._users: Counter[Connection] = Counter()
 
     async def __aenter__(self) -> Self:
         return self
@@ -33,75 +42,139 @@ class AsyncPolicyClient(ClientSettings):
 
     async def close(self) -> None:
         self._is_closed, self._current = True, None
-        for channel in list(self._users):
-            await channel.close(None)
+        for connection in list(self._users):
+            if connection.process == os.getpid():
+                await connection.channel.close(None)
 
     async def info(self) -> GetModelInfoResponse:
-        request = GetModelInfoRequest(model=self.model).SerializeToString()
-        return GetModelInfoResponse.FromString(await self._call(f"/{SERVICE}/GetModelInfo", request))
+        info = await self._fetch_info()
+        self._known.show()
+        return info
 
     async def check_health(self) -> None:
         self._check_serving(await self._call(HEALTH_CHECK, b""))
 
     async def act(self, observation: Observation) -> Step:
-        return read_reply(await self._call(f"/{SERVICE}/Act", self._request(await self._array(observation))))
+        await self._prepare_for(observation)
+        return self._read_reply(await self._call(f"/{SERVICE}/Act", self._request(observation)))
 
     async def score(self, observation: Observation, proposed_action: ArrayLike) -> Step:
-        request = self._request(await self._array(observation), proposed_action)
-        return read_reply(await self._call(f"/{SERVICE}/Score", request))
+        await self._prepare_for(observation)
+        return self._read_reply(await self._call(f"/{SERVICE}/Score", self._request(observation, proposed_action)))
 
     def episode(self) -> "AsyncEpisode":
         return AsyncEpisode(self)
 
-    async def _array(self, observation: Observation) -> Floats:
-        if not is_labelled(observation):
-            return as_floats(observation, "observation")
-        self._card = self._card or (await self.info()).card
-        return by_name(observation, self._card)
+    async def _prepare_for(self, observation: Observation) -> None:
+        if self._known.is_needed_for(observation):
+            await self._fetch_info()
 
-    def _borrow(self) -> grpc.aio.Channel:
-        channel = self._current = self._current or self._open_channel(grpc.aio)
-        self._users[channel] += 1
-        return channel
+    async def _fetch_info(self) -> GetModelInfoResponse:
+        request = GetModelInfoRequest(model=self.model).SerializeToString()
+        reply = await self._call(f"/{SERVICE}/GetModelInfo", request)
+        self._known.learn(info := GetModelInfoResponse.FromString(reply))
+        return info
 
-    async def _give_back(self, channel: grpc.aio.Channel, failure: PolicyError | None) -> None:
-        if failure and failure.code == "UNAVAILABLE" and channel is self._current:
-            self._current = None  # a balancer may lead a new connection to another replica
-        self._users[channel] -= 1
-        if not self._users[channel] and channel is not self._current:
-            del self._users[channel]
-            await channel.close(None)
+    def _borrow(self) -> Connection:
+        connection = self._current = self._current or Connection(self._open_channel(grpc.aio))
+        _check_process(connection)
+        self._users[connection] += 1
+        return connection
+
+    async def _give_back(self, connection: Connection, failure: PolicyError | None) -> None:
+        if failure and connection is self._current and connection.is_spent(failure):
+            self._current = None
+        self._users[connection] -= 1
+        if not self._users[connection] and connection is not self._current:
+            del self._users[connection]
+            await connection.channel.close(None)
 
     async def _call(self, method: str, request: bytes) -> bytes:
-        attempts = Attempts(self.timeout)
+        attempts = Attempts(time.monotonic() + self.timeout)
         while True:
-            channel, failure = self._borrow(), None
+            connection, failure = self._borrow(), None
             try:
-                call: Any = channel.unary_unary(method)
+                call = connection.channel.unary_unary(method)
                 reply: bytes = await call(request, timeout=attempts.seconds_left, metadata=self._metadata)
+                connection.has_answered = True
                 return reply
             except (grpc.aio.AioRpcError, asyncio.CancelledError) as error:
-                failure = self._explain_awaited(error)
+                failure = self._explain(*_status(error))
             finally:
-                await self._give_back(channel, failure)
+                await self._give_back(connection, failure)
             await asyncio.sleep(attempts.pause_after(failure))
 
-    def _explain_awaited(self, error: grpc.aio.AioRpcError | asyncio.CancelledError) -> PolicyError:
-        """grpc.aio reports a closed channel as if the waiting task had been cancelled."""
-        if isinstance(error, grpc.aio.AioRpcError):
-            return self._explain(error.code(), error.details())
-        if (task := asyncio.current_task()) and task.cancelling():
-            raise error
-        return self._explain(grpc.StatusCode.CANCELLED)
+
+def _status(error: grpc.aio.AioRpcError | asyncio.CancelledError) -> tuple[grpc.StatusCode, str | None]:
+    """grpc.aio reports a closed channel as if the waiting task had been cancelled."""
+    if isinstance(error, grpc.aio.AioRpcError):
+        return error.code(), error.details()
+    if (task := asyncio.current_task()) and task.cancelling():
+        raise error
+    return grpc.StatusCode.CANCELLED, None
 
 
-class AsyncEpisode(EpisodeMessages):
-    """One stream, for one task at a time. It opens at the first step, and a failed step ends it."""
+def _check_process(connection: Connection) -> None:
+    if connection.process != os.getpid():
+        raise PolicyError(
+            "This client belongs to an event loop in the process that this one was forked from. Make a new one here.",
+            "FAILED_PRECONDITION",
+        )
+
+
+class _Stream:
+    def __init__(self, client: AsyncPolicyClient) -> None:
+        self._client, self.connection, self._loop = client, client._borrow(), asyncio.get_running_loop()
+        self._call: Any = client._open_stream(self.connection)
+        self._is_exchanging = False
+        self._heartbeat: asyncio.Task[None] | None = None
+        self._timer = self._loop.call_later(HEARTBEAT_SECONDS, self._beat)
+
+    async def exchange(self, request: bytes, deadline: float) -> bytes:
+        call, self._is_exchanging = self._call, True
+        try:
+            async with asyncio.timeout(deadline - time.monotonic()):
+                if self._heartbeat:  # a call takes one write at a time
+                    await self._heartbeat
+                    self._heartbeat = None
+                await self._write(request)
+                if not isinstance(reply := await call.read(), bytes):
+                    raise self._client._explain_end_of_stream(await call.code(), await call.details())
+        except TimeoutError:
+            raise self._client._explain(grpc.StatusCode.DEADLINE_EXCEEDED) from None
+        except (grpc.aio.AioRpcError, asyncio.CancelledError) as error:
+            raise self._client._explain_end_of_stream(*_status(error)) from None
+        self._is_exchanging, self.connection.has_answered = False, True
+        return reply
+
+    def cancel(self) -> None:
+        self._timer.cancel()
+        self._call.cancel()
+
+    def cancel_from_any_thread(self) -> None:
+        if self.connection.process == os.getpid():
+            with suppress(RuntimeError):  # its loop has closed
+                self._loop.call_soon_threadsafe(self.cancel)
+
+    async def _write(self, request: bytes) -> None:
+        with suppress(asyncio.InvalidStateError, grpc.aio.AioRpcError):  # the next read says why
+            await self._call.write(request)
+
+    def _beat(self) -> None:
+        if self._call.done():
+            return
+        if not self._is_exchanging and (not self._heartbeat or self._heartbeat.done()):
+            self._heartbeat = self._loop.create_task(self._write(HEARTBEAT))
+        self._timer = self._loop.call_later(HEARTBEAT_SECONDS, self._beat)
+
+
+class AsyncEpisode(EpisodeState):
+    """For one task at a time. It opens a stream at its first step, and another whenever that one is lost."""
 
     def __init__(self, client: AsyncPolicyClient) -> None:
-        super().__init__(client.model)
+        super().__init__(client)
         self._client = client
-        self._call: Any = None
+        self._stream: _Stream | None = None
         self._is_stepping = False
 
     async def __aenter__(self) -> Self:
@@ -111,64 +184,51 @@ class AsyncEpisode(EpisodeMessages):
         await self.close()
 
     def __del__(self) -> None:
-        if self._call:
-            with suppress(RuntimeError):  # its loop has closed
-                self._loop.call_soon_threadsafe(self._call.cancel)
+        if self._stream:
+            self._stream.cancel_from_any_thread()
 
     async def act(
         self, observation: Observation, lanes: Sequence[int] = (), applied_action: ArrayLike | None = None
     ) -> Step:
-        observations = await self._client._array(observation)
+        await self._client._prepare_for(observation)
         if self._is_stepping:
             raise PolicyError(
                 "A step of this episode is under way. Await it, or use another episode.", "FAILED_PRECONDITION"
             )
-        request, self._is_stepping = self._request(observations, lanes, applied_action), True
+        if self._stream:
+            _check_process(self._stream.connection)
+        self._check_open()
+        sent, self._is_stepping = self._new_step(observation, lanes, applied_action), True
         try:
-            return self._step(
-                await (self._exchange(request, self._client.timeout) if self._call else self._begin(request))
-            )
+            reply = await self._reply_to(sent)
         except BaseException as error:  # even if cancelled: the reply under way would be taken for the next step's
-            self._end(error)
-            await self._drop_stream(error if isinstance(error, PolicyError) else None)
+            self._give_up(sent, error)
+            await self._drop_stream(None)
             raise
         finally:
             self._is_stepping = False
+        return self._take_reply(sent, reply)
 
     async def close(self) -> None:
-        self._end(None)
+        self._is_closed = True
         await self._drop_stream(None)
 
-    async def _begin(self, request: bytes) -> bytes:
-        attempts, self._loop = Attempts(self._client.timeout), asyncio.get_running_loop()
+    async def _reply_to(self, sent: SentStep) -> bytes:
+        attempts = None
         while True:
-            self._channel = self._client._borrow()
-            self._call = self._channel.stream_stream(f"/{SERVICE}/Episode")(metadata=self._client._metadata)
+            request = sent.content
+            if not self._stream:
+                self._check_open()  # another task may have closed it in mid-step
+                self._stream, request = _Stream(self._client), request + self._opening()
             try:
-                return await self._exchange(request, attempts.seconds_left)
+                return await self._stream.exchange(request, sent.deadline)
             except PolicyError as failure:
                 await self._drop_stream(failure)
+                attempts = attempts or Attempts(sent.deadline)
                 await asyncio.sleep(attempts.pause_after(failure))
 
-    async def _exchange(self, request: bytes, seconds: float) -> bytes:
-        call = self._call
-        try:
-            async with asyncio.timeout(seconds):
-                try:
-                    await call.write(request)
-                except (asyncio.InvalidStateError, grpc.aio.AioRpcError):
-                    if await call.code() is grpc.StatusCode.INTERNAL:  # how it reports a lost connection
-                        raise self._client._explain(grpc.StatusCode.UNAVAILABLE) from None
-                if isinstance(reply := await call.read(), bytes):
-                    return reply
-                raise self._client._explain(await call.code(), await call.details())
-        except TimeoutError:
-            raise self._client._explain(grpc.StatusCode.DEADLINE_EXCEEDED) from None
-        except (grpc.aio.AioRpcError, asyncio.CancelledError) as error:
-            raise self._client._explain_awaited(error) from None
-
     async def _drop_stream(self, failure: PolicyError | None) -> None:
-        call, self._call = self._call, None
-        if call:
-            call.cancel()
-            await self._client._give_back(self._channel, failure)
+        stream, self._stream = self._stream, None
+        if stream and stream.connection.process == os.getpid():
+            stream.cancel()
+            await self._client._give_back(stream.connection, failure)

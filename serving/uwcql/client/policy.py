@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from uwcql.protos.card import dict_entries, flatten_observation
 from uwcql.protos.errors import PolicyError
 from uwcql.protos.packed_pb2 import PackedRequest
-from uwcql.protos.policy_pb2 import ModelCard
+from uwcql.protos.policy_pb2 import ModelCard, ObservationField
 from uwcql.protos.tensors import Flags, Floats, as_floats
 
 Observation = ArrayLike | Mapping[str, Any]
@@ -51,12 +51,17 @@ class SplitSteps:
         self: Any, observation: Observation, lanes: Sequence[int] = (), applied_action: ArrayLike | None = None
     ) -> Step:
         if self.unanswered:
+            self._forget_failed_sends()
+        if self.unanswered:
             raise PolicyError(
                 "An earlier `send` has had no `receive`, so `act` would get its answer.", "FAILED_PRECONDITION"
             )
         self.send(observation, lanes, applied_action)
         step: Step = self.receive()
         return step
+
+    def _forget_failed_sends(self) -> None:
+        """Stop counting those that will never be answered, and that the caller has not asked about."""
 
     def _count_answer(self) -> None:
         if not self.unanswered:
@@ -107,14 +112,16 @@ def is_labelled(observation: Any) -> bool:
     return isinstance(observation, Mapping) or any(isinstance(label, str) for label in labels)
 
 
-def by_name(observation: Any, card: ModelCard) -> Floats:
+def by_name(observation: Any, fields: Sequence[ObservationField]) -> Floats:
     is_frame = hasattr(observation, "columns")
     entries = {name: observation[name] for name in (observation.columns if is_frame else observation.keys())}
-    return flatten_observation(entries, dict_entries(card), batch=is_frame)
+    return flatten_observation(entries, fields, batch=is_frame)
 
 
-def observation_array(observation: Observation, policy: Policy) -> Floats:
-    return by_name(observation, policy.card) if is_labelled(observation) else as_floats(observation, "observation")
+def observation_array(observation: Observation, card: ModelCard) -> Floats:
+    if is_labelled(observation):
+        return by_name(observation, dict_entries(card))
+    return as_floats(observation, "observation")
 
 
 def lane_ids(lanes: Sequence[int]) -> Sequence[int]:

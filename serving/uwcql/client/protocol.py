@@ -3,27 +3,35 @@
 import os
 import re
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
 
 import grpc
 from numpy.typing import ArrayLike
 
-from uwcql.client.policy import Step, lane_ids
+from uwcql.client.known_card import KnownCard
+from uwcql.client.policy import Observation, Step
 from uwcql.client.wire import read_step
 from uwcql.protos import defaults
 from uwcql.protos.credentials import checked_token, read_pem
 from uwcql.protos.errors import SHUTTING_DOWN, PolicyError
 from uwcql.protos.packed_pb2 import PackedRequest, PackedResponse
-from uwcql.protos.tensors import Floats, as_floats, write_tensor
+from uwcql.protos.tensors import as_floats, write_tensor
 
 SERVICE = "uwcql.v1.PolicyService"
 HEALTH_CHECK = "/grpc.health.v1.Health/Check"
 SERVING = b"\x08\x01"  # a HealthCheckResponse
 MAX_TIMEOUT_SECONDS = 86_400
-# After UNAVAILABLE, a call or an episode's first step is tried again on a new connection, after each of these pauses.
+# After UNAVAILABLE, a call or a step is tried again on a new connection, after each of these pauses.
 RETRY_PAUSES = (0.0, 0.02, 0.05, 0.1, 0.2, 0.4)
+# A new connection gets this long to answer, or a timeout shorter than a handshake would never let one open.
+CONNECTING_SECONDS = 2.0
+# An idle stream sends a heartbeat this often, and its header tells a proxy to expect that.
+HEARTBEAT_SECONDS = 5.0
+HEARTBEAT, HEARTBEAT_HEADER = PackedRequest(heartbeat=True).SerializeToString(), ("uwcql-heartbeat", "1")
+# The server refuses steps in its replies, so a stream that ends with one of these was cut, perhaps by a proxy.
+CUT_STREAM_CODES = (grpc.StatusCode.OK, grpc.StatusCode.CANCELLED, grpc.StatusCode.INTERNAL, grpc.StatusCode.UNKNOWN)
 CHANNEL_OPTIONS = (
     ("grpc.enable_http_proxy", 0),  # gRPC would send even loopback calls to $http_proxy
     ("grpc.max_receive_message_length", defaults.MAX_MESSAGE_BYTES),
@@ -73,7 +81,7 @@ class ClientSettings:
             self._credentials = grpc.ssl_channel_credentials(
                 *(read_pem(path) if path else None for path in (server_ca, key, certificate))
             )
-        self._is_closed = False
+        self._is_closed, self._known = False, KnownCard()
 
     @classmethod
     def from_environment(cls, address: str, model: str | None = None) -> Self:
@@ -91,12 +99,27 @@ class ClientSettings:
             return library.secure_channel(self.address, self._credentials, CHANNEL_OPTIONS)
         return library.insecure_channel(self.address, CHANNEL_OPTIONS)
 
-    def _request(self, observations: Floats, proposed_action: ArrayLike | None = None) -> bytes:
-        request = PackedRequest(model=self.model)
-        write_tensor(request.observation, observations)
+    def _request(self, observation: Observation, proposed_action: ArrayLike | None = None) -> bytes:
+        request = PackedRequest(model=self.model, observation_layout=self._known.shown_layout)
+        values, request.observation_names[:] = self._known.read(observation)
+        write_tensor(request.observation, values)
         if proposed_action is not None:
             write_tensor(request.proposed_action, as_floats(proposed_action, "proposed action"))
         return request.SerializeToString()
+
+    def _read_reply(self, reply: bytes) -> Step:
+        response = PackedResponse.FromString(reply)
+        self._known.served_version = response.model_version
+        return read_step(response.decisions)
+
+    def _open_stream(self, connection: "Connection", *requests: Iterator[bytes]) -> Any:
+        method = connection.channel.stream_stream(f"/{SERVICE}/Episode")
+        return method(*requests, metadata=(*self._metadata, HEARTBEAT_HEADER))
+
+    def _explain_end_of_stream(self, code: grpc.StatusCode, details: str | None = None) -> PolicyError:
+        if self._is_closed:
+            return self._explain(grpc.StatusCode.CANCELLED)
+        return self._explain(grpc.StatusCode.UNAVAILABLE if code in CUT_STREAM_CODES else code, details)
 
     def _check_serving(self, reply: bytes) -> None:
         if reply != SERVING:
@@ -104,6 +127,7 @@ class ClientSettings:
 
     def _explain(self, code: grpc.StatusCode, details: str | None = None) -> PolicyError:
         address, details = self.address, details or ""
+        self._known.note_refusal(code.name)
         message = {
             grpc.StatusCode.DEADLINE_EXCEEDED: f"The server at {address} gave no answer in {self.timeout:g} s.",
             grpc.StatusCode.UNIMPLEMENTED: f"The server at {address} is not a uwcql server.",
@@ -124,10 +148,10 @@ class ClientSettings:
 
 
 class Attempts:
-    """The tries of one request, which share one deadline."""
+    """The tries of one request, which share one deadline on the clock of `time.monotonic`."""
 
-    def __init__(self, timeout: float) -> None:
-        self._deadline = time.monotonic() + timeout
+    def __init__(self, deadline: float) -> None:
+        self._deadline = deadline
         self._pauses: Iterator[float] = iter(RETRY_PAUSES)
 
     @property
@@ -142,48 +166,15 @@ class Attempts:
         return pause
 
 
-class EpisodeMessages:
-    """What an episode sends and is told. Resets and clears travel with the next step."""
+class Connection:
+    """A channel, and what decides when to leave it for a new one."""
 
-    def __init__(self, model: str) -> None:
-        self.model_version = ""  # known after the first step, and the same to the end
-        self._next = PackedRequest(model=model)
-        self._ended_because: str | None = None
+    def __init__(self, channel: Any) -> None:
+        self.channel, self.has_answered = channel, False
+        self._opened_at, self.process = time.monotonic(), os.getpid()
 
-    def reset(self, lanes: Sequence[int] | None = None) -> None:
-        self._next.end_all |= lanes is None
-        self._next.ended_lanes.extend(() if lanes is None else lane_ids(lanes))
-
-    def clear_alarm(self, lanes: Sequence[int] | None = None) -> None:
-        self._next.clear_all |= lanes is None
-        self._next.cleared_lanes.extend(() if lanes is None else lane_ids(lanes))
-
-    def _check_open(self) -> None:
-        if self._ended_because is not None:
-            raise PolicyError(f"This episode has ended; open a new one.{self._ended_because}", "FAILED_PRECONDITION")
-
-    def _request(self, observations: Floats, lanes: Sequence[int], applied_action: ArrayLike | None) -> bytes:
-        self._check_open()
-        request = self._next
-        if applied_action is not None:
-            applied_action = as_floats(applied_action, "applied action")
-        if ids := lane_ids(lanes):
-            request.lanes.extend(ids)
-        self._next = PackedRequest()
-        write_tensor(request.observation, observations)
-        if applied_action is not None:
-            write_tensor(request.applied_action, applied_action)
-        return request.SerializeToString()
-
-    def _step(self, reply: bytes) -> Step:
-        response = PackedResponse.FromString(reply)
-        self.model_version = response.model_version
-        return read_step(response.decisions)
-
-    def _end(self, failure: BaseException | None) -> None:
-        if self._ended_because is None:
-            self._ended_because = f" It failed earlier: {failure}" if isinstance(failure, PolicyError) else ""
-
-
-def read_reply(reply: bytes) -> Step:
-    return read_step(PackedResponse.FromString(reply).decisions)
+    def is_spent(self, failure: PolicyError) -> bool:
+        """A connection that has missed a deadline may have gone silent, which gRPC takes many minutes to notice."""
+        if failure.code == "DEADLINE_EXCEEDED":
+            return self.has_answered or time.monotonic() - self._opened_at > CONNECTING_SECONDS
+        return failure.code == "UNAVAILABLE"  # a balancer may lead a new connection to another replica

@@ -1,36 +1,47 @@
 """The blocking client."""
 
+import os
 import queue
 import threading
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import cached_property
 from typing import Any, Self
 
 import grpc
 from numpy.typing import ArrayLike
 
-from uwcql.client.policy import Observation, SplitSteps, Step, observation_array
-from uwcql.client.protocol import HEALTH_CHECK, SERVICE, Attempts, ClientSettings, EpisodeMessages, read_reply
+from uwcql.client.episode_state import EpisodeState, SentStep
+from uwcql.client.policy import Observation, SplitSteps, Step
+from uwcql.client.protocol import (
+    HEALTH_CHECK,
+    HEARTBEAT,
+    HEARTBEAT_SECONDS,
+    SERVICE,
+    Attempts,
+    ClientSettings,
+    Connection,
+)
 from uwcql.protos.errors import PolicyError
 from uwcql.protos.policy_pb2 import GetModelInfoRequest, GetModelInfoResponse, ModelCard
 
+# After a fork, the channels of the parent. Using, closing or freeing one could hang, or cut the parent's connection.
+_inherited: list[grpc.Channel] = []
 
-class _Connection:
-    """A channel that closes once neither its client nor any episode needs it."""
 
-    def __init__(self, channel: grpc.Channel) -> None:
-        self.channel = channel
-        # The collector may run in one of gRPC's own threads, where closing would wait for itself.
-        weakref.finalize(self, lambda: threading.Thread(target=channel.close, daemon=True).start()).atexit = False
+def _close_channel(channel: grpc.Channel, process: int) -> None:
+    if process != os.getpid():
+        _inherited.append(channel)
+    else:  # the collector may run in one of gRPC's own threads, where closing would wait for itself
+        threading.Thread(target=channel.close, daemon=True).start()
 
 
 class PolicyClient(ClientSettings):
     """Each call or step has `timeout` seconds, and every failure is a `PolicyError`. Threads may share a client."""
 
-    _current: _Connection | None = None
+    _current: Connection | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -40,105 +51,142 @@ class PolicyClient(ClientSettings):
 
     def close(self) -> None:
         self._is_closed, connection, self._current = True, self._current, None
-        if connection:
+        if connection and connection.process == os.getpid():
             connection.channel.close()
 
-    @cached_property
+    @property
     def card(self) -> ModelCard:
-        """The model card, as it was when first asked for."""
-        return self.info().card
+        """The model card. It is fetched again once a reply shows that the server's model has changed."""
+        if self._known.is_outdated():
+            self._fetch_info()
+        return self._known.show()
 
     def info(self) -> GetModelInfoResponse:
         """The served model's `name`, `version` and `card`, and the `names` of all."""
-        request = GetModelInfoRequest(model=self.model).SerializeToString()
-        return GetModelInfoResponse.FromString(self._call(f"/{SERVICE}/GetModelInfo", request))
+        info = self._fetch_info()
+        self._known.show()
+        return info
 
     def check_health(self) -> None:
         """Raise unless the standard health service reports SERVING."""
         self._check_serving(self._call(HEALTH_CHECK, b""))
 
     def act(self, observation: Observation) -> Step:
-        return read_reply(self._call(f"/{SERVICE}/Act", self._request(observation_array(observation, self))))
+        self._prepare_for(observation)
+        return self._read_reply(self._call(f"/{SERVICE}/Act", self._request(observation)))
 
     def score(self, observation: Observation, proposed_action: ArrayLike) -> Step:
-        request = self._request(observation_array(observation, self), proposed_action)
-        return read_reply(self._call(f"/{SERVICE}/Score", request))
+        self._prepare_for(observation)
+        return self._read_reply(self._call(f"/{SERVICE}/Score", self._request(observation, proposed_action)))
 
     def episode(self) -> "RemoteEpisode":
         """A stream, which has memory and is faster than calls. Close it, or use it in a `with`."""
         return RemoteEpisode(self)
 
-    def _connection(self) -> _Connection:
-        connection = self._current = self._current or _Connection(self._open_channel(grpc))
+    def _prepare_for(self, observation: Observation) -> None:
+        if self._known.is_needed_for(observation):
+            self._fetch_info()
+
+    def _fetch_info(self) -> GetModelInfoResponse:
+        request = GetModelInfoRequest(model=self.model).SerializeToString()
+        self._known.learn(info := GetModelInfoResponse.FromString(self._call(f"/{SERVICE}/GetModelInfo", request)))
+        return info
+
+    def _connection(self) -> Connection:
+        """It closes once neither this client nor any episode needs it."""
+        connection = self._current
+        if not connection or connection.process != os.getpid():
+            connection = self._current = Connection(self._open_channel(grpc))
+            weakref.finalize(connection, _close_channel, connection.channel, connection.process).atexit = False
         return connection
 
     def _call(self, method: str, request: bytes) -> bytes:
-        attempts = Attempts(self.timeout)
+        attempts = Attempts(time.monotonic() + self.timeout)
         while True:
             connection = self._connection()
             try:
-                call: Any = connection.channel.unary_unary(method)
+                call = connection.channel.unary_unary(method)
                 reply: bytes = call(request, timeout=attempts.seconds_left, metadata=self._metadata)
+                connection.has_answered = True
                 return reply
             except grpc.RpcError as error:
-                self._prepare_retry(attempts, self._explain(error.code(), error.details()))
+                failure = self._explain(error.code(), error.details())
             except ValueError:  # how grpcio reports a channel that another thread has closed
                 raise self._explain(grpc.StatusCode.CANCELLED) from None
+            self._leave_if_spent(connection, failure)
+            time.sleep(attempts.pause_after(failure))
 
-    def _prepare_retry(self, attempts: Attempts, failure: PolicyError) -> None:
-        if failure.code == "UNAVAILABLE":
-            self._current = None  # a balancer may lead a new connection to another replica
-        time.sleep(attempts.pause_after(failure))
+    def _leave_if_spent(self, connection: Connection, failure: PolicyError) -> None:
+        if connection is self._current and connection.is_spent(failure):
+            self._current = None
 
 
 class _Stream:
-    """gRPC has deadlines only for a whole stream. A thread checks once in each timeout, so steps pay nothing."""
+    """gRPC has deadlines only for a whole stream, so a thread reads the replies and notes when each came."""
 
-    def __init__(self, client: PolicyClient, deadline: float) -> None:
-        self._client, self._connection = client, client._connection()
+    def __init__(self, client: PolicyClient) -> None:
+        self._client, self.connection = client, client._connection()
         self._requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
-        self.send = self._requests.put
-        method: Any = self._connection.channel.stream_stream(f"/{SERVICE}/Episode")
-        self._call = method(iter(self._requests.get, None), metadata=client._metadata)
-        self._deadline: float | None = deadline
-        self._was_late, self._closing = False, queue.SimpleQueue[bool]()
-        threading.Thread(target=self._cancel_when_late, daemon=True).start()
-
-    def receive(self) -> bytes:
-        self._deadline = self._deadline or time.monotonic() + self._client.timeout
+        self._replies: queue.SimpleQueue[tuple[bytes | None, float]] = queue.SimpleQueue()
+        self.send, self._has_ended = self._requests.put, False
         try:
-            reply: bytes = next(self._call)
-        except (grpc.RpcError, StopIteration):
-            self.close()
-            code = grpc.StatusCode.DEADLINE_EXCEEDED if self._was_late else self._call.code()
-            raise self._client._explain(code, self._call.details()) from None
-        self._deadline = None
+            self._call: Any = client._open_stream(self.connection, self._requests_and_heartbeats())
+        except ValueError:  # how grpcio reports a channel that another thread has closed
+            raise client._explain(grpc.StatusCode.CANCELLED) from None
+        threading.Thread(target=self._read_replies, daemon=True).start()
+
+    def is_usable(self) -> bool:
+        return not self._has_ended and self.connection.process == os.getpid()
+
+    def receive(self, deadline: float) -> bytes:
+        try:
+            reply, came_at = self._replies.get(timeout=max(0, deadline - time.monotonic()))
+        except queue.Empty:
+            raise self._client._explain(grpc.StatusCode.DEADLINE_EXCEEDED) from None
+        if reply is None:
+            raise self._client._explain_end_of_stream(self._call.code(), self._call.details())
+        if came_at > deadline:
+            raise self._client._explain(grpc.StatusCode.DEADLINE_EXCEEDED)
+        self.connection.has_answered = True
         return reply
 
     def close(self) -> None:
+        self.close_soon()
+        if self.connection.process == os.getpid():
+            self._call.cancel()  # the thread that sends may be stuck on a silent connection
+
+    def close_soon(self) -> None:
         """It only signals, so the garbage collector may call it from any thread."""
-        self._closing.put(True)
-
-    def _cancel_when_late(self) -> None:
-        while not self._was_late:
-            deadline = self._deadline
-            pause = self._client.timeout if deadline is None else deadline - time.monotonic()
-            self._was_late = pause <= 0
-            with suppress(queue.Empty):
-                self._closing.get(timeout=max(0, pause))
-                break
         self._requests.put(None)
-        self._call.cancel()
+
+    def _requests_and_heartbeats(self) -> Iterator[bytes]:
+        while True:
+            try:
+                request = self._requests.get(timeout=HEARTBEAT_SECONDS)
+            except queue.Empty:
+                request = HEARTBEAT
+            if request is None:
+                self._call.cancel()
+                return
+            yield request
+
+    def _read_replies(self) -> None:
+        with suppress(grpc.RpcError):
+            for reply in self._call:
+                self._replies.put((reply, time.monotonic()))
+        self._has_ended = True
+        self._replies.put((None, time.monotonic()))
 
 
-class RemoteEpisode(EpisodeMessages, SplitSteps):
-    """One stream, for one thread at a time. It opens at the first step, and a failed step ends it."""
+class RemoteEpisode(EpisodeState, SplitSteps):
+    """For one thread at a time. It opens a stream at its first step, and another whenever that one is lost."""
 
     def __init__(self, client: PolicyClient) -> None:
-        super().__init__(client.model)
+        super().__init__(client)
         self._client = client
         self._stream: _Stream | None = None
-        self._first_reply = b""
+        self._waiting: deque[SentStep] = deque()
+        self._failures: deque[PolicyError] = deque()  # for the sends that were given up with an earlier one
 
     def __enter__(self) -> Self:
         return self
@@ -147,45 +195,74 @@ class RemoteEpisode(EpisodeMessages, SplitSteps):
         self.close()
 
     def __del__(self) -> None:
-        self.close()
+        if self._stream:
+            self._stream.close_soon()
 
     def send(
         self, observation: Observation, lanes: Sequence[int] = (), applied_action: ArrayLike | None = None
     ) -> None:
-        request = self._request(observation_array(observation, self._client), lanes, applied_action)
-        if self._stream:
-            self._stream.send(request)
-        else:  # the first step may have to be tried again, so it waits for its answer
-            self._first_reply = self._or_end(lambda: self._begin(request))
+        self._check_open()
+        self._client._prepare_for(observation)
+        sent = self._new_step(observation, lanes, applied_action)
+        if self._stream and self._stream.is_usable():
+            self._stream.send(sent.content)
+        elif not self._waiting:  # or else the old stream's last replies must be received first
+            self._connect([sent])
+        self._waiting.append(sent)
         self.unanswered += 1
 
     def receive(self) -> Step:
         self._check_open()
         self._count_answer()
-        assert self._stream
-        reply, self._first_reply = self._first_reply or self._or_end(self._stream.receive), b""
-        return self._step(reply)
-
-    def _or_end(self, wait: Callable[[], bytes]) -> bytes:
+        if self._failures:
+            raise self._failures.popleft()
         try:
-            return wait()
+            reply = self._oldest_reply()
         except BaseException as error:  # even after Ctrl-C: the reply under way would be taken for the next step's
-            self._end(error)
-            self.close()
+            self._give_up_stream(error)
             raise
+        return self._take_reply(self._waiting.popleft(), reply)
 
     def close(self) -> None:
-        self._end(None)
-        if self._stream:
-            self._stream.close()
-        self._stream, self.unanswered = None, 0
+        self._is_closed, self.unanswered = True, 0
+        self._drop_stream()
 
-    def _begin(self, request: bytes) -> bytes:
-        attempts = Attempts(self._client.timeout)
+    def _oldest_reply(self) -> bytes:
+        deadline, attempts = self._waiting[0].deadline, None
         while True:
-            self._stream = _Stream(self._client, time.monotonic() + attempts.seconds_left)
-            self._stream.send(request)
+            stream = self._stream
+            if not stream or stream.connection.process != os.getpid():
+                stream = self._connect(self._waiting)
             try:
-                return self._stream.receive()
+                return stream.receive(deadline)
             except PolicyError as failure:
-                self._client._prepare_retry(attempts, failure)
+                self._drop_stream()
+                self._client._leave_if_spent(stream.connection, failure)
+                attempts = attempts or Attempts(deadline)
+                time.sleep(attempts.pause_after(failure))
+
+    def _connect(self, steps: Sequence[SentStep]) -> _Stream:
+        self._drop_stream()
+        stream = self._stream = _Stream(self._client)
+        for index, step in enumerate(steps):
+            stream.send(step.content if index else step.content + self._opening())
+        return stream
+
+    def _give_up_stream(self, error: BaseException) -> None:
+        """Each later `send` still has its own `receive`, so that no answer goes to the wrong one."""
+        self._drop_stream()
+        cause = (
+            error if isinstance(error, PolicyError) else PolicyError("An earlier step was interrupted.", "CANCELLED")
+        )
+        self._failures.extend(PolicyError(str(cause), cause.code) for _ in range(len(self._waiting) - 1))
+        while self._waiting:
+            self._give_up(self._waiting.popleft(), error)
+
+    def _forget_failed_sends(self) -> None:
+        self.unanswered -= len(self._failures)
+        self._failures.clear()
+
+    def _drop_stream(self) -> None:
+        stream, self._stream = self._stream, None
+        if stream:
+            stream.close()

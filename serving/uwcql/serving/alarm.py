@@ -15,13 +15,15 @@ from uwcql.protos.tensors import Floats, as_floats
 RATE_STEPS = 1000
 SUSPECTS = 3
 
+Fallback = Sequence[float] | float
+
 
 @dataclass(frozen=True)
 class AlarmSettings:
     """`fallback_action` replaces the policy's action while an alarm is on. One number stands for all."""
 
     false_alarm_rate: float = defaults.FALSE_ALARM_RATE
-    fallback_action: Sequence[float] | float | None = None
+    fallback_action: Fallback | None = None
 
     def __post_init__(self) -> None:
         if not 0 < self.false_alarm_rate < 1:

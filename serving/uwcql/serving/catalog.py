@@ -2,7 +2,8 @@
 
 import logging
 import threading
-from collections.abc import Callable, Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -10,7 +11,8 @@ from uwcql.client.policy import Step
 from uwcql.protos import defaults
 from uwcql.protos.errors import PolicyError, UwcqlError
 from uwcql.protos.tensors import Floats
-from uwcql.serving.alarm import AlarmSettings
+from uwcql.serving.alarm import AlarmSettings, Fallback
+from uwcql.serving.lanes import Lanes
 from uwcql.serving.metrics import ModelMetrics
 from uwcql.serving.model import Model
 from uwcql.serving.options import File, ServerOptions
@@ -31,6 +33,10 @@ class ModelFile:
         self._seen = self._tried = self._signature()
         self.model = Model(path, alarm)
         self.reloads = {"loaded": 0, "refused": 0}
+        self._in_use = weakref.WeakValueDictionary({self.model.version: self.model})
+
+    def version_or_newest(self, version: str) -> Model:
+        return self._in_use.get(version, self.model)
 
     def reload_if_changed(self) -> None:
         before, self._seen = self._seen, self._signature()
@@ -40,7 +46,10 @@ class ModelFile:
         try:
             model = Model(self.path, self._alarm)
             if model.shape != self.model.shape:
-                raise UwcqlError(f"{self.path} has {model.shape}, and its clients expect {self.model.shape}.")
+                raise UwcqlError(
+                    f"{self.path} has {model.shape}, and its clients expect {self.model.shape}. "
+                    "To change that, restart the server."
+                )
         except (UwcqlError, OSError) as error:
             self.reloads["refused"] += 1
             logger.error(
@@ -48,7 +57,7 @@ class ModelFile:
             )
             return
         if self._signature() == self._tried:  # or it was written to as it was read
-            self.model = model
+            self.model = self._in_use.setdefault(model.version, model)
             self.reloads["loaded"] += 1
             logger.info("reloaded", extra={"file": str(self.path), "version": model.version})
 
@@ -66,6 +75,7 @@ class Served:
     def __init__(self, name: str, file: ModelFile) -> None:
         self.name, self.file = name, file
         self.metrics = ModelMetrics(name, file.model.card)
+        self.open_streams: dict[Lanes, Model] = {}
         self.recorder: Recorder | None = None
         self.shadow: Shadow | None = None
         self.shadow_file: ModelFile | None = None
@@ -80,14 +90,18 @@ class Catalog:
     """The first model is the one that a request gets if it names none."""
 
     def __init__(self, policies: Sequence[File] | File, options: ServerOptions) -> None:
-        self._options, self._served = options, dict[str, Served]()
-        alarm = AlarmSettings(options.false_alarm_rate, options.fallback_action)
+        self._options, paths = options, dict[str, Path]()
         for name, path in _named(policies):
-            if (name := name or path.stem) in self._served:
+            if (name := name or path.stem) in paths:
                 raise UwcqlError(f"Two models are called {name!r}. Name one yourself, as NAME={path}.")
-            self._served[name] = Served(name, ModelFile(path, alarm))
-        if not self._served:
+            paths[name] = path
+        if not paths:
             raise UwcqlError("There is no policy file to serve.")
+        fallbacks = _fallbacks_by_name(options.fallback_action, list(paths))
+        self._served = {
+            name: Served(name, ModelFile(path, AlarmSettings(options.false_alarm_rate, fallbacks.get(name))))
+            for name, path in paths.items()
+        }
         self._default = next(iter(self))
         for name, path in _named(options.shadow):
             self._add_shadow(self.find(name), ModelFile(path, AlarmSettings()))
@@ -108,6 +122,9 @@ class Catalog:
         """In bytes, with room for float64 and for lists of lanes. Parsing a larger one would only stall the others."""
         row = max(8 * (each.file.model.observation_size + each.file.model.action_size) + 20 for each in self)
         return min(max(defaults.MAX_ROWS * row, defaults.LEAST_MESSAGE_LIMIT), defaults.MAX_MESSAGE_BYTES)
+
+    def recorders(self) -> list[Recorder]:
+        return [served.recorder for served in self if served.recorder]
 
     def start(self, stack: ExitStack) -> None:
         """Start the work that is off the hot path. Closing `stack` ends it."""
@@ -138,6 +155,20 @@ def _named(files: Sequence[File] | File) -> Iterator[tuple[str, Path]]:
     for file in [files] if isinstance(files, str | Path) else files:
         name, equals, path = str(file).partition("=")
         yield (name, Path(path)) if equals and "/" not in name and not Path(file).exists() else ("", Path(file))
+
+
+def _fallbacks_by_name(given: Mapping[str, Fallback] | Fallback | None, names: list[str]) -> Mapping[str, Fallback]:
+    if given is None:
+        return {}
+    if not isinstance(given, Mapping):
+        if len(names) > 1:  # an action that stops one plant may be full power for another
+            raise UwcqlError(
+                f"With several models, a fallback action must name its own, as in --fallback-action {names[0]}=X,Y."
+            )
+        return {names[0]: given}
+    if unknown := given.keys() - names:
+        raise UwcqlError(f"A fallback action is for {min(unknown)!r}, but the models are {', '.join(names)}.")
+    return given
 
 
 def _repeat(tasks: Sequence[Callable[[], None]], stack: ExitStack) -> None:

@@ -11,7 +11,7 @@ from uwcql.protos.errors import UwcqlError
 from uwcql.serving.access import join, resolve
 from uwcql.serving.catalog import Catalog, Served
 from uwcql.serving.gate import Gate
-from uwcql.serving.metrics import counter, gauge
+from uwcql.serving.metrics import Labels, counter, gauge
 
 # These exist from the start, so that `rate` sees the first of each.
 ERROR_CODES = ("INVALID_ARGUMENT", "RESOURCE_EXHAUSTED", "INTERNAL")
@@ -42,6 +42,7 @@ class _ServerMetrics(Collector):
 def _model_families(served: Served) -> Iterator[Metric]:
     labels = {"model": served.name}
     yield from served.metrics.families(served.file.model.card)
+    yield from _alarm_gauges(served, labels)
     for role, file in (("served", served.file), ("shadow", served.shadow_file)):
         if file:
             card = file.model.card
@@ -55,6 +56,17 @@ def _model_families(served: Served) -> Iterator[Metric]:
         yield from served.shadow.families()
     if served.recorder:
         yield counter("uwcql_recordings_lost", "Episodes that could not be saved.", labels, served.recorder.lost)
+
+
+def _alarm_gauges(served: Served, labels: Labels) -> Iterator[Metric]:
+    streams = served.open_streams.copy()  # the event loop goes on changing them
+    alarmed = [(lane, model) for lanes, model in streams.items() for lane in lanes.alarmed()]
+    fallbacks = sum(model.has_fallback for _, model in alarmed)
+    sustained = sum(lane.is_over_threshold for lane, _ in alarmed)
+    yield gauge("uwcql_open_lanes", "Episodes under way.", labels, sum(map(len, streams)))
+    yield gauge("uwcql_active_alarms", "Episodes whose alarm is on.", labels, len(alarmed))
+    yield gauge("uwcql_sustained_alarms", "Those whose evidence is still over the threshold.", labels, sustained)
+    yield gauge("uwcql_active_fallbacks", "Episodes that get the fallback action.", labels, fallbacks)
 
 
 def start_metrics(catalog: Catalog, gate: Gate, host: str, port: int, stack: ExitStack) -> str:

@@ -42,7 +42,7 @@ class Gate:
 
     def __init__(self, workers: ThreadPoolExecutor) -> None:
         self._workers, self._large_requests = workers, 0
-        self.open_episodes = self.open_lanes = 0
+        self.open_episodes = self._open_lanes = 0
         self.is_draining = False
         self.errors: Counter[tuple[str, str]] = Counter()
 
@@ -52,6 +52,11 @@ class Gate:
         if self.open_episodes >= defaults.MAX_OPEN_EPISODES:
             raise PolicyError(f"The server has its limit of {self.open_episodes} open episodes.", "RESOURCE_EXHAUSTED")
         self.open_episodes += 1
+
+    def count_lanes(self, change: int) -> None:
+        if change > 0 and self._open_lanes + change > defaults.MAX_SERVER_LANES:
+            raise PolicyError(f"The server has its limit of {defaults.MAX_SERVER_LANES} lanes.", "RESOURCE_EXHAUSTED")
+        self._open_lanes += change
 
     async def run(self, rows: int, work: Callable[[], Result]) -> Result:
         """A large request holds its place until its work is done, even if its client leaves first."""
@@ -76,16 +81,20 @@ class Gate:
             call = Call(context)
             try:
                 return await handler(request, call)
-            except PolicyError as error:
-                code, message = error.code, str(error)
-            except DecodeError:
-                code, message = "INVALID_ARGUMENT", "The request is not a valid message for this method."
             except grpc.aio.BaseError:
                 return None  # the client left while its reply was being written
-            except Exception:
-                logger.exception("request failed", extra={"model": call.model})
-                code, message = "INTERNAL", "The server failed; its log has the cause."
-            self.errors[call.model, code] += 1
-            return await context.abort(grpc.StatusCode[code], message)
+            except Exception as error:
+                failure = self.count_failure(error, call)
+            return await context.abort(grpc.StatusCode[failure.code], str(failure))
 
         return guarded
+
+    def count_failure(self, error: Exception, call: Call) -> PolicyError:
+        """Returns what the client may be told of it."""
+        if isinstance(error, DecodeError):
+            error = PolicyError("The request is not a valid message for this method.")
+        if not isinstance(error, PolicyError):
+            logger.error("request failed", exc_info=error, extra={"model": call.model})
+            error = PolicyError("The server failed; its log has the cause.", "INTERNAL")
+        self.errors[call.model, error.code] += 1
+        return error

@@ -1,6 +1,6 @@
 """What is remembered of the episodes on one stream."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from uwcql.protos import defaults
 from uwcql.protos.errors import PolicyError
@@ -12,37 +12,62 @@ from uwcql.serving.recording import Recorder, Recording
 class Lane:
     """One episode. Its rows of float32 are kept as bytes, which are the quickest to gather into a batch."""
 
-    __slots__ = ("evidence", "last_step", "recording", "suspects")
+    __slots__ = ("evidence", "is_over_threshold", "last_step", "recording", "suspects")
 
     def __init__(self, recording: Recording | None = None) -> None:
         self.last_step = b""  # the observation, and the action that followed it
         self.evidence = b""
         self.suspects: tuple[str, ...] = ()  # empty while the alarm is off
+        self.is_over_threshold = False  # a false alarm stays on, but its evidence fades
         self.recording = recording
 
 
 class Lanes:
-    def __init__(self, recorder: Recorder | None = None) -> None:
+    """`count` is told of each change in the number of lanes, and may refuse a rise by raising."""
+
+    def __init__(self, recorder: Recorder | None = None, count: Callable[[int], None] = lambda _: None) -> None:
         self._open: dict[int, Lane] = {}
-        self._recorder = recorder
+        self._recorder, self._count = recorder, count
 
     def __len__(self) -> int:
         return len(self._open)
 
+    def alarmed(self) -> list[Lane]:
+        """Any thread may ask."""
+        return [lane for lane in self._open.copy().values() if lane.suspects]
+
     def of_rows(self, ids: Sequence[int], observations: Floats, applied: Floats | None, action_size: int) -> list[Lane]:
-        """Without `ids`, row i is lane i. `applied` replaces the actions that they remember."""
+        """Without `ids`, row i is lane i. `applied` replaces the actions that they remember.
+
+        Nothing changes if the rows are refused.
+        """
         rows = len(observations)
         if not len(ids):
             ids = range(rows)
         elif not len(ids) == len(set(ids)) == rows:
             raise PolicyError(f"Each of the {rows} rows needs a lane of its own: no lane may be missing or repeat.")
-        lanes = [self._open.get(number) or self._start(number) for number in ids]
-        if applied is not None:
-            actions = actions_for(observations, applied, "applied action", action_size)
-            for lane, action in zip(lanes, actions, strict=True):
-                if lane.last_step:
-                    lane.last_step = lane.last_step[: -action.nbytes] + action.tobytes()
+        if applied is None:
+            return self.find_or_start(ids)
+        actions = actions_for(observations, applied, "applied action", action_size)
+        lanes = self.find_or_start(ids)
+        for lane, action in zip(lanes, actions, strict=True):
+            if lane.last_step:
+                lane.last_step = lane.last_step[: -action.nbytes] + action.tobytes()
         return lanes
+
+    def find_or_start(self, ids: Sequence[int]) -> list[Lane]:
+        try:
+            return [self._open[number] for number in ids]
+        except KeyError:
+            new = [number for number in dict.fromkeys(ids) if number not in self._open]
+        if len(self._open) + len(new) > defaults.MAX_LANES:
+            raise PolicyError(
+                f"This stream has its limit of {defaults.MAX_LANES} lanes. Reset those whose episodes are over.",
+                "RESOURCE_EXHAUSTED",
+            )
+        self._count(len(new))
+        self._open |= {number: Lane(self._recorder.start() if self._recorder else None) for number in new}
+        return self.find_or_start(ids)
 
     def clear(self, ids: Iterable[int] | None) -> None:
         """None stands for all, here and in `end`."""
@@ -51,14 +76,7 @@ class Lanes:
 
     def end(self, ids: Iterable[int] | None) -> None:
         for number in list(self._open) if ids is None else ids:
-            if (lane := self._open.pop(number, None)) and lane.recording:
-                lane.recording.save()
-
-    def _start(self, number: int) -> Lane:
-        if len(self._open) >= defaults.MAX_LANES:
-            raise PolicyError(
-                f"This stream has its limit of {defaults.MAX_LANES} lanes. Reset those whose episodes are over.",
-                "RESOURCE_EXHAUSTED",
-            )
-        lane = self._open[number] = Lane(self._recorder.start() if self._recorder else None)
-        return lane
+            if lane := self._open.pop(number, None):
+                self._count(-1)
+                if lane.recording:
+                    lane.recording.end()

@@ -10,8 +10,10 @@ import numpy as np
 from uwcql.client.policy import OUTPUTS, Step
 from uwcql.protos.card import evidence_size
 from uwcql.protos.errors import PolicyError, UwcqlError, first_line
+from uwcql.protos.layout import layout_of
+from uwcql.protos.policy_pb2 import LaneState
 from uwcql.protos.tensors import Floats
-from uwcql.serving.alarm import AlarmSettings, suspects
+from uwcql.serving.alarm import SUSPECTS, AlarmSettings, suspects
 from uwcql.serving.checks import actions_for, all_finite, as_rows
 from uwcql.serving.graph import PolicyGraph
 from uwcql.serving.lanes import Lane
@@ -23,13 +25,15 @@ class Shape(NamedTuple):
     observations: tuple[str, ...]
     actions: tuple[str, ...]
     has_q: bool
+    action_bounds: tuple[tuple[float, float], ...]
 
     def __str__(self) -> str:
         observations, actions = (
             f"{len(names)} {kind} ({', '.join(names)[:300]})"
             for kind, names in (("observations", self.observations), ("actions", self.actions))
         )
-        return f"{observations}, {actions} and {'a' if self.has_q else 'no'} critic"
+        bounds = ", ".join(f"{np.float32(low)!s} to {np.float32(high)!s}" for low, high in self.action_bounds)[:300]
+        return f"{observations}, {actions} within {bounds}, and {'a' if self.has_q else 'no'} critic"
 
 
 class Model:
@@ -44,13 +48,15 @@ class Model:
         self._episode_outputs = [*self.outputs[:-1], "episode_uncertainty", "level", "evidence"]
         self._lacks_q = len(self.outputs) < len(OUTPUTS)
         actions = card.action_names or [f"action_{index}" for index in range(self.action_size)]
-        self.shape = Shape(tuple(card.observation_names), tuple(actions), not self._lacks_q)
+        bounds = tuple(zip(card.action_low, card.action_high, strict=False))
+        self.shape = Shape(tuple(card.observation_names), tuple(actions), not self._lacks_q, bounds)
+        self.layout = layout_of(card)
         try:
             self._low, self._high = np.array([card.action_low, card.action_high], np.float32)[:, None]
             self._threshold, self._fallback = np.array([alarm.threshold(card.calibration)], np.float32), None
             self._no_step = bytes(4 * (self.observation_size + self.action_size))
             self._no_evidence = bytes(4 * evidence_size(card))
-            self._memory_size = (len(self._no_step) + len(self._no_evidence)) // 4
+            self.memory_bytes = len(self._no_step) + len(self._no_evidence)
             self._try_out()
         except Exception as error:
             raise UwcqlError(f"{path} failed a trial decision: {first_line(error)}") from error
@@ -58,6 +64,33 @@ class Model:
             self._fallback = alarm.fallback(card)
         except UwcqlError as error:
             raise UwcqlError(f"{path}: {error}") from None
+        self.has_fallback = self._fallback is not None
+
+    def in_own_order(self, rows: Floats, names: Sequence[str], layout: int) -> Floats:
+        """Rows whose columns are `names`. If there are none, `layout` is the order that their sender expects."""
+        own = self.shape.observations
+        if tuple(names := names[: len(own) + 1]) == own or (not names and layout in (0, self.layout.observations)):
+            return rows
+        if sorted(names) != sorted(own):
+            raise PolicyError(
+                f"The model's observations are now {', '.join(own)[:300]}, which is not what this client was told. "
+                "Send a dict of them, or read the card again and open a new episode.",
+                "FAILED_PRECONDITION",
+            )
+        places = {name: index for index, name in enumerate(names)}
+        return rows.take([places[name] for name in own], axis=1)
+
+    def restore(self, lane: Lane, state: LaneState, memory_is_ours: bool) -> None:
+        """Take a lane over from another stream. Another version's memory is on other scales, and is left out."""
+        named = [name for name in state.suspects[:SUSPECTS] if name in self.shape.observations]
+        if state.suspects and not named:
+            raise PolicyError("The episode's alarm names sensors that this model lacks.", "FAILED_PRECONDITION")
+        lane.suspects = tuple(named)
+        if memory_is_ours and (memory := state.memory):
+            if len(memory) != self.memory_bytes or not all_finite(np.frombuffer(memory, np.float32)):
+                raise PolicyError("A lane's memory is not one that this model gave.")
+            split = len(self._no_step)
+            lane.last_step, lane.evidence = b"" if state.missed_step else memory[:split], memory[split:]
 
     def checked(self, observations: Floats, proposed_actions: Floats | None = None) -> tuple[Floats, Floats | None]:
         """A call's one row or batch, as the arguments of `decide`."""
@@ -84,12 +117,13 @@ class Model:
                 first.append(row)
         inputs = {
             "observation": observations,
-            "memory": np.ndarray((rows, self._memory_size), np.float32, b"".join(memory)),
+            "memory": np.ndarray((rows, self.memory_bytes // 4), np.float32, b"".join(memory)),
         }
         names = [*self._episode_outputs, "uncertainty"] if first else self._episode_outputs
         actions, q_value, q_variance, novelty, uncertainty, levels, evidence, *alone = self._run(names, inputs)
-        if first:  # they follow nothing, so they are judged as a call would be
-            uncertainty[first], levels[first], evidence[first] = alone[0][first], 0, 0
+        if first:  # they follow nothing, so they are judged as a call would be, and their evidence stands still
+            kept = inputs["memory"][first, len(self._no_step) // 4 :]
+            uncertainty[first], levels[first], evidence[first] = alone[0][first], kept.max(axis=1), kept
         levels /= self._threshold
 
         alarm, fallback, blamed, raised = np.zeros(rows, bool), np.zeros(rows, bool), [], 0
@@ -98,6 +132,7 @@ class Model:
             if lane.suspects or level > 1:
                 raised += not lane.suspects
                 lane.suspects, alarm[row] = lane.suspects or suspects(evidence[row], self.card), True
+                lane.is_over_threshold = level > 1
                 if self._fallback is not None:
                     actions[row], fallback[row] = self._fallback, True
             blamed.append(lane.suspects)

@@ -1,12 +1,13 @@
 """A server's settings. docs/serving.md and docs/deployment.md explain them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from uwcql.protos import defaults
 from uwcql.protos.errors import UwcqlError
+from uwcql.serving.alarm import Fallback
 
 File = str | Path
 
@@ -21,7 +22,7 @@ class ServerOptions:
     grace: float = defaults.GRACE_SECONDS
 
     false_alarm_rate: float = defaults.FALSE_ALARM_RATE
-    fallback_action: Sequence[float] | float | None = None
+    fallback_action: Mapping[str, Fallback] | Fallback | None = None
     record: File | None = None
     shadow: Sequence[File] | File = ()
 

@@ -33,6 +33,8 @@ logger = logging.getLogger(__name__)
 
 # A client that leaves a ping unanswered for this long is dead, and its streams are freed.
 KEEPALIVE_MS = 10_000
+# Clients may send keepalives this often. gRPC's own limit is 5 minutes, and it disconnects those that pass it.
+LEAST_CLIENT_KEEPALIVE_MS = 500
 # What calls get to finish in, once the episodes are over.
 LAST_CALLS_SECONDS = 1.0
 # Its status stays SERVING while the server drains, so that a liveness probe does not cut the grace period short.
@@ -78,7 +80,10 @@ class PolicyServer:
         self.close()
 
     def close(self) -> None:
-        """Report NOT_SERVING, refuse new episodes, and stop when the open ones have ended or the grace period has."""
+        """Report NOT_SERVING, refuse new episodes, and stop when the open ones have ended and are saved.
+
+        That may take as long as the grace period.
+        """
         if self._gate.is_draining:
             return
         with self._stack:  # so that Ctrl-C ends the wait, and the server still stops in good order
@@ -88,6 +93,13 @@ class PolicyServer:
             while self._gate.open_episodes and time.monotonic() < deadline:
                 time.sleep(0.01)
             logger.info("stopping", extra={"open_episodes": self._gate.open_episodes})
+            self._on_loop(self._stop())
+            for recorder in self._catalog.recorders():
+                recorder.wait_until_saved(deadline - time.monotonic())
+
+    def unsaved_recordings(self) -> int:
+        """After `close`: how many episodes the `record` option lost."""
+        return sum(recorder.unsaved() for recorder in self._catalog.recorders())
 
     def _on_loop(self, coroutine: Coroutine[Any, Any, Result]) -> Result:
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
@@ -120,6 +132,8 @@ class PolicyServer:
             ("grpc.keepalive_timeout_ms", KEEPALIVE_MS),
             ("grpc.http2.ping_timeout_ms", KEEPALIVE_MS),
             ("grpc.http2.max_pings_without_data", 0),
+            ("grpc.http2.min_ping_interval_without_data_ms", LEAST_CLIENT_KEEPALIVE_MS),
+            ("grpc.keepalive_permit_without_calls", 1),
         )
         self._servers.append(server := grpc.aio.server(interceptors=interceptors, options=options))
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)

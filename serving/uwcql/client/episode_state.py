@@ -1,0 +1,123 @@
+"""The part of an episode that outlives any one stream, for both clients."""
+
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from numpy.typing import ArrayLike
+
+from uwcql.client.policy import Observation, Step, lane_ids
+from uwcql.client.protocol import ClientSettings
+from uwcql.client.wire import read_step
+from uwcql.protos.errors import PolicyError
+from uwcql.protos.packed_pb2 import PackedRequest, PackedResponse
+from uwcql.protos.policy_pb2 import LaneState, Layout, Resumption
+from uwcql.protos.tensors import as_floats, write_tensor
+
+
+class SentStep(NamedTuple):
+    content: bytes
+    lanes: Sequence[int]
+    deadline: float
+    # The request itself, if resets or clears travel with it.
+    edits: PackedRequest | None
+
+
+class EpisodeState:
+    """Keeps what the server has said of each lane, so that a new stream, to any replica, can go on from there."""
+
+    def __init__(self, client: ClientSettings) -> None:
+        self.model_version = ""  # known after the first step
+        self._settings, self._is_closed = client, False
+        self._edits: PackedRequest | None = None
+        self._layout: Layout | None = None
+        self._memories: dict[int, bytes] = {}
+        self._suspects: dict[int, Sequence[str]] = {}
+        self._missed: set[int] = set()
+
+    def reset(self, lanes: Sequence[int] | None = None) -> None:
+        edits = self._edits = self._edits or PackedRequest()
+        edits.end_all |= lanes is None
+        edits.ended_lanes.extend(() if lanes is None else lane_ids(lanes))
+
+    def clear_alarm(self, lanes: Sequence[int] | None = None) -> None:
+        edits = self._edits = self._edits or PackedRequest()
+        edits.clear_all |= lanes is None
+        edits.cleared_lanes.extend(() if lanes is None else lane_ids(lanes))
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise PolicyError("This episode is closed; open a new one.", "FAILED_PRECONDITION")
+
+    def _new_step(self, observation: Observation, lanes: Sequence[int], applied_action: ArrayLike | None) -> SentStep:
+        """Its clock starts now."""
+        values, names = self._settings._known.read(observation)
+        applied = None if applied_action is None else as_floats(applied_action, "applied action")
+        ids = lane_ids(lanes)
+        edits, self._edits = self._edits, None
+        request = edits or PackedRequest()
+        write_tensor(request.observation, values)
+        if ids:
+            request.lanes.extend(ids)
+        if names:
+            request.observation_names.extend(names)
+        if applied is not None:
+            write_tensor(request.applied_action, applied)
+        ids = ids or range(len(values) if values.ndim == 2 else 1)
+        return SentStep(request.SerializeToString(), ids, time.monotonic() + self._settings.timeout, edits)
+
+    def _opening(self) -> bytes:
+        """What to append to a stream's first request. Protobuf reads the two as one message."""
+        lanes = [
+            LaneState(
+                lane=lane,
+                memory=self._memories.get(lane),
+                suspects=self._suspects.get(lane),
+                missed_step=lane in self._missed,
+            )
+            for lane in self._memories.keys() | self._suspects.keys()
+        ]
+        layout = self._layout or Layout(observations=self._settings._known.shown_layout)
+        return PackedRequest(
+            model=self._settings.model,
+            observation_layout=layout.observations,
+            resumption=Resumption(model_version=self.model_version, action_layout=layout.actions, lanes=lanes),
+        ).SerializeToString()
+
+    def _take_reply(self, sent: SentStep, reply: bytes) -> Step:
+        response = PackedResponse.FromString(reply)
+        if sent.edits:
+            self._apply(sent.edits)
+        if (version := response.model_version) != self.model_version:
+            self.model_version = self._settings._known.served_version = version
+            self._memories.clear()  # the server has left out those of the old version
+            self._layout = self._layout or Layout(
+                observations=response.layout.observations, actions=response.layout.actions
+            )
+        if response.HasField("refusal"):
+            self._settings._known.note_refusal(response.refusal.code)
+            raise PolicyError(response.refusal.message, response.refusal.code)
+        if memories := response.memories:
+            self._memories.update(zip(sent.lanes, memories[:], strict=True))
+        else:
+            self._memories.clear()  # there are too many to hand back
+        if self._missed:
+            self._missed.difference_update(sent.lanes)
+        decisions = response.decisions
+        if alarms := decisions.alarms:
+            self._suspects.update((sent.lanes[alarm.row], alarm.suspects[:]) for alarm in alarms)
+        return read_step(decisions)
+
+    def _give_up(self, sent: SentStep, cause: BaseException) -> None:
+        """No answer will come. Unless the step was refused, the next must not be judged against the last answered."""
+        if sent.edits:
+            self._apply(sent.edits)
+        if not (isinstance(cause, PolicyError) and cause.code == "RESOURCE_EXHAUSTED"):
+            self._missed.update(lane for lane in sent.lanes if lane in self._memories)
+
+    def _apply(self, edits: PackedRequest) -> None:
+        everything = edits.end_all or edits.clear_all
+        for lane in [*self._memories, *self._suspects] if everything else [*edits.ended_lanes, *edits.cleared_lanes]:
+            self._memories.pop(lane, None)
+            self._suspects.pop(lane, None)
+            self._missed.discard(lane)

@@ -1,0 +1,71 @@
+"""The recorder under many short episodes, a slow disk and a full one."""
+
+import json
+import subprocess
+import threading
+import time
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+from helpers import serving
+
+from uwcql.client import PolicyClient
+from uwcql.serving import PolicyServer, recording
+
+ROW = [1000.0, 7.0]
+
+
+def run_short_episodes(address, count):
+    with PolicyClient(address, timeout=30) as client, client.episode() as episode:
+        episode.act([ROW] * count), episode.act([ROW] * count)
+
+
+def test_a_backlog_is_saved_within_the_grace_period(point_policy, monkeypatch):
+    monkeypatch.setattr(recording, "LAST_SECONDS", 0)
+    with PolicyServer(point_policy, port=0, metrics_port=0, record="seen") as server:
+        run_short_episodes(server.address, 2000)
+    assert (len(list(Path("seen").iterdir())), server.unsaved_recordings()) == (2000, 0)
+
+
+def test_a_slow_disk_does_not_outlast_the_grace_period_and_the_loss_is_told(point_policy, monkeypatch, caplog):
+    monkeypatch.setattr(recording, "LAST_SECONDS", 0.1)
+    monkeypatch.setattr(recording, "flush_to_disk", lambda _: time.sleep(0.2))
+    with PolicyServer(point_policy, port=0, metrics_port=0, record="seen", grace=0.5) as server:
+        run_short_episodes(server.address, 500)  # which would take 100 s
+    saved = len(list(Path("seen").iterdir()))
+    assert 0 < saved < 50
+    assert [record.episodes for record in caplog.records if record.message == "recordings lost"] == [500 - saved]
+
+
+def test_a_server_that_lost_recordings_says_so_and_exits_with_1(point_policy):
+    with serving(point_policy, "--record", "seen", stderr=subprocess.PIPE) as server:
+        Path("seen").rmdir()
+        Path("seen").touch()
+        run_short_episodes(server.address, 300)
+        server.terminate()
+        log = [json.loads(line) for line in server.communicate(timeout=30)[1].splitlines()]
+    errors = [(entry["event"], entry.get("episodes")) for entry in log if entry["level"] == "error"]
+    assert (server.returncode, errors) == (1, [("episode not recorded", None), ("recordings lost", 300)])
+
+
+def test_short_episodes_keep_to_the_memory_limit(monkeypatch):
+    disk, limit = threading.Event(), 2**20
+    monkeypatch.setattr(recording, "MAX_WAITING_BYTES", limit)
+    monkeypatch.setattr(recording, "LAST_SECONDS", 0)
+    monkeypatch.setattr(recording, "FILES_AT_A_TIME", 1)
+    monkeypatch.setattr(recording, "flush_to_disk", lambda _: disk.wait(60))
+    recorder, step = recording.Recorder(Path("seen"), ["a", "b"], 1), np.float32([1, 2, 3]).tobytes()
+    recorder.save(step * 2, False)
+    time.sleep(0.5)  # for the writer's imports
+    tracemalloc.start()
+    try:
+        for _ in range(30_000):
+            episode = recorder.start()
+            episode.add(b"", step, False), episode.add(step, step, False), episode.end()
+        assert limit / 2 < tracemalloc.get_traced_memory()[0] < limit
+    finally:
+        tracemalloc.stop()
+        disk.set()
+        recorder.close()
+    assert len(list(Path("seen").iterdir())) + recorder.unsaved() == 30_001

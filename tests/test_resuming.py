@@ -1,0 +1,299 @@
+"""An episode goes on, with its alarms, through refused steps, missed deadlines, lost connections and restarts."""
+
+import shutil
+import subprocess
+import sys
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+import grpc
+import numpy as np
+import pytest
+from helpers import QUICK, free_port, metric, refusal, serving, wait_for, write_plant_log
+from links import Link, awaited_client
+from numpy.testing import assert_allclose, assert_equal
+
+from uwcql.client import PolicyClient
+from uwcql.client.protocol import CHANNEL_OPTIONS
+from uwcql.protos import policy_pb2
+from uwcql.serving import LocalPolicy, PolicyServer, stream
+from uwcql.trainer import export, train
+
+FREE = {"port": 0, "metrics_port": 0, "grace": 0}
+ROW = [1000.0, 7.0]
+PLANT = {"level": 1100, "pressure": 7}
+
+
+@pytest.fixture(params=[PolicyClient, awaited_client], ids=["blocking", "asyncio"])
+def connect(request):
+    with ExitStack() as stack:
+        yield lambda *arguments, **settings: stack.enter_context(request.param(*arguments, **settings))
+
+
+@pytest.fixture
+def guarded(point_policy):
+    with PolicyServer(point_policy, fallback_action=50, **FREE) as server:
+        yield server
+
+
+@pytest.fixture
+def link(guarded):
+    with Link(guarded.address) as link:
+        yield link
+
+
+@pytest.fixture(scope="module")
+def plants(tmp_path_factory):
+    """Policies for one plant: with its sensors in either order, and with its valve in other units."""
+    folder = tmp_path_factory.mktemp("plants")
+    policies = {}
+    for name in ("first", "swapped", "rescaled"):
+        sensors = ["pressure", "level"] if name == "swapped" else ["level", "pressure"]
+        log = write_plant_log(folder / f"{name}.csv", {each: each for each in (*sensors, "valve", "profit", "batch")})
+        if name == "rescaled":
+            table = np.loadtxt(log, delimiter=",", skiprows=1) / [1, 1, 100, 1, 1]
+            np.savetxt(log, table, delimiter=",", header=log.read_text().splitlines()[0], comments="")
+        columns = {"obs": sensors, "action": "valve", "reward": "profit", "episode": "batch"}
+        policies[name] = export(train(log, out=folder / name, columns=columns, **QUICK), folder / f"{name}.onnx")
+    return policies
+
+
+def shaking(steps, start=0):
+    """Readings that no action explains."""
+    return [[1000 + 9 * (index % 2), 7] for index in range(start, start + steps)]
+
+
+def raise_alarm(episode, lanes=(0,)):
+    for row in shaking(99):
+        step = episode.act([row] * len(lanes), lanes)
+    assert step.fallback.all()
+    return step.suspects[0]
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [([np.nan, 7],), ([1, 2, 3],), ([],), ([ROW, ROW], [3, 3]), (ROW, [], [np.inf]), (np.zeros((600_000, 2)),)],
+    ids=["nan", "shape", "empty", "lanes", "applied", "oversized"],
+)
+def test_a_refused_step_leaves_the_episode_as_a_local_one(connect, guarded, point_policy, mistake):
+    remote, local = connect(guarded.address).episode(), LocalPolicy(point_policy, fallback_action=50).episode()
+    for index, row in enumerate(shaking(99)):
+        if index % 30 == 0:
+            assert refusal(remote.act, *mistake)[0] == refusal(local.act, *mistake)[0]
+        assert_equal(tuple(step := remote.act(row)), tuple(local.act(row)))
+    assert step.fallback
+    remote.reset()
+    refusal(remote.act, *mistake)
+    assert not remote.act(ROW).alarm
+
+
+def test_a_stream_that_does_not_ask_to_resume_still_ends_at_a_refusal(server):
+    requests = [policy_pb2.EpisodeRequest(observation={"values": row}) for row in (ROW, [np.nan, 7])]
+    with grpc.insecure_channel(server.address, CHANNEL_OPTIONS) as channel:
+        call = channel.stream_stream("/uwcql.v1.PolicyService/Episode")(each.SerializeToString() for each in requests)
+        assert not policy_pb2.EpisodeResponse.FromString(next(call)).memories
+        assert call.code() == grpc.StatusCode.INVALID_ARGUMENT
+
+
+def test_cut_connections_change_no_answer(connect, link, point_policy):
+    remote, local = connect(link.address).episode(), LocalPolicy(point_policy, fallback_action=50).episode()
+    for index, row in enumerate(shaking(99)):
+        if index % 7 == 3:
+            link.cut()
+        assert_equal(tuple(step := remote.act(row)), tuple(local.act(row)))
+    assert step.fallback
+    assert link.connections > 10
+
+
+def test_after_a_silent_connection_the_next_step_goes_on_with_its_own_lanes_alarms(connect, link):
+    episode = connect(link.address, timeout=0.5).episode()
+    suspects = raise_alarm(episode, [4, 5, 6, 7])
+    episode.clear_alarm([5])
+    episode.act(ROW, [9])
+    episode.reset([6])  # this one travels with the step that is lost
+    link.go_silent()
+    assert refusal(episode.act, ROW, [4])[0] == "DEADLINE_EXCEEDED"
+    step = episode.act([ROW] * 4, [4, 5, 6, 7])
+    assert step.suspects == [suspects, (), (), suspects]
+    assert step.fallback.tolist() == (step.action[:, 0] == 50).tolist() == [True, False, False, True]
+
+
+def test_a_call_leaves_a_silent_connection(connect, link):
+    client = connect(link.address, timeout=0.5)
+    action = client.act(ROW).action
+    link.go_silent()
+    assert refusal(client.act, ROW)[0] == "DEADLINE_EXCEEDED"
+    assert client.act(ROW).action == action
+
+
+def test_a_handshake_that_is_slower_than_the_timeout_is_not_started_again_and_again(connect, link):
+    link.delay = 0.5
+    client = connect(link.address, timeout=0.05)
+    assert {refusal(client.act, ROW)[0] for _ in range(5)} == {"DEADLINE_EXCEEDED"}
+    assert link.connections == 1
+
+
+def test_a_missed_step_keeps_the_evidence_adds_none_and_its_reply_is_dropped(connect, link, point_policy):
+    episode = connect(link.address, timeout=0.5).episode()
+    before = episode.act([1050 + episode.act([1100, 7]).action[0], 7])
+    assert 0 != before.alarm_level < 1
+    link.delay = 0.7
+    assert refusal(episode.act, [1150, 7])[0] == "DEADLINE_EXCEEDED"
+    link.delay = 0
+    time.sleep(0.4)
+    step = episode.act([850, 7])
+    assert (step.action, step.alarm_level) == (LocalPolicy(point_policy).act([850, 7]).action, before.alarm_level)
+
+
+@pytest.mark.parametrize("own_work", [0, 1.5])
+def test_send_starts_the_clock(link, own_work):
+    with PolicyClient(link.address, timeout=0.5) as client, client.episode() as episode:
+        episode.send(ROW)
+        time.sleep(own_work)
+        episode.receive()  # it came in time, however late it is fetched
+        link.delay = 1
+        episode.send(ROW)
+        time.sleep(own_work)
+        assert refusal(episode.receive)[0] == "DEADLINE_EXCEEDED"
+
+
+def test_each_send_keeps_its_own_receive_through_failures(link, point_policy):
+    rows = [[900, 7], [950, 7], [1050, 7]]
+    actions = LocalPolicy(point_policy).act(rows).action
+    with PolicyClient(link.address, timeout=0.5) as client, client.episode() as episode:
+        for lane, row in enumerate([rows[0], [np.nan, 7], rows[1]]):
+            episode.send(row, [lane])
+        link.cut()
+        assert_allclose(episode.receive().action, actions[0], 1e-5)
+        assert refusal(episode.receive)[0] == "INVALID_ARGUMENT"
+        assert_allclose(episode.receive().action, actions[1], 1e-5)
+
+        link.go_silent()
+        for lane in (3, 4, 5):
+            episode.send(rows[0], [lane])
+        assert refusal(episode.receive)[0] == "DEADLINE_EXCEEDED"
+        episode.send(rows[2], [6])
+        assert [refusal(episode.receive)[0] for _ in range(2)] == ["DEADLINE_EXCEEDED"] * 2
+        assert_allclose(episode.receive().action, actions[2], 1e-5)
+
+        link.go_silent()
+        episode.send(rows[0], [7]), episode.send(rows[0], [8])
+        refusal(episode.receive)
+        assert_allclose(episode.act(rows[1], [9]).action, actions[1], 1e-5)
+
+
+@pytest.mark.parametrize("hands_memory_back", [True, False])
+def test_an_alarm_outlives_its_server_and_its_version(
+    connect, point_policy, other_point_policy, hands_memory_back, monkeypatch
+):
+    monkeypatch.setattr(stream, "MAX_MEMORY_BYTES", 10**6 * hands_memory_back)
+    options = FREE | {"port": free_port(), "fallback_action": 50}
+    episode = connect(f"127.0.0.1:{options['port']}").episode()
+    with PolicyServer(point_policy, **options):
+        suspects = raise_alarm(episode)
+    assert refusal(episode.act, ROW)[0] == "UNAVAILABLE"
+    for policy in (point_policy, other_point_policy):
+        with PolicyServer(policy, **options) as server:
+            step = episode.act(ROW)
+            assert (step.action, step.fallback, step.suspects) == (50, True, suspects)
+            assert episode.model_version == LocalPolicy(policy).model.version
+            assert metric(server.metrics_url, "uwcql_active_fallbacks") == 1
+            assert metric(server.metrics_url, "uwcql_alarms_total") == 0
+
+
+def test_an_episode_comes_back_to_its_version_after_a_reload(connect, point_policy, other_point_policy):
+    with PolicyServer(shutil.copy(point_policy, "arm.onnx"), **FREE) as server, Link(server.address) as link:
+        client = connect(link.address)
+        action = (episode := client.episode()).act(ROW).action
+        Path(shutil.copy(other_point_policy, "next")).replace("arm.onnx")
+        wait_for(lambda: client.info().version != episode.model_version)
+        link.cut()
+        wait_for(lambda: metric(server.metrics_url, "uwcql_open_episodes") == 0)
+        assert episode.act(ROW).action == action != client.episode().act(ROW).action
+
+
+def test_dicts_follow_a_restart_with_columns_in_another_order_and_arrays_are_refused(connect, plants):
+    options = FREE | {"port": free_port()}
+    client, unaware = (connect(f"127.0.0.1:{options['port']}") for _ in range(2))
+    with PolicyServer(plants["first"], **options):
+        assert client.info().card.observation_names == ["level", "pressure"]
+        (by_name := client.episode()).act(PLANT), (by_place := unaware.episode()).act([1100, 7])
+        assert client.act(PLANT).action == client.act([1100, 7]).action
+    right = LocalPolicy(plants["swapped"]).act([7, 1100]).action
+    with PolicyServer(plants["swapped"], **options):
+        for call in (client.act, client.episode().act, by_place.act):
+            code, message = refusal(call, [1100, 7])
+            assert (code, "now pressure, level" in message) == ("FAILED_PRECONDITION", True)
+        assert client.act(PLANT).action == client.score(PLANT, [1]).action == by_name.act(PLANT).action == right
+        assert client.info().card.observation_names == ["pressure", "level"]
+        assert client.act([7, 1100]).action == client.episode().act(PLANT).action == right
+
+
+def test_the_card_follows_the_model_that_answers(plants):
+    options = FREE | {"port": free_port()}
+    with PolicyClient(f"127.0.0.1:{options['port']}") as client:
+        for name in ("first", "swapped", "rescaled"):
+            with PolicyServer(plants[name], **options):
+                assert client.act(PLANT).action == LocalPolicy(plants[name]).act(PLANT).action
+                assert client.card == LocalPolicy(plants[name]).card
+    assert client.card.action_high == [1]
+
+
+def test_other_action_bounds_reach_no_live_client(connect, plants, caplog):
+    options = FREE | {"port": free_port()}
+    with PolicyServer(shutil.copy(plants["rescaled"], "plant.onnx"), **options) as server:
+        client = connect(server.address)
+        episode = client.episode()
+        assert episode.act(PLANT).action <= 1
+        Path(shutil.copy(plants["first"], "next")).replace("plant.onnx")
+        wait_for(lambda: metric(server.metrics_url, "uwcql_reloads_total", outcome="refused"))
+        assert client.act(PLANT).action <= 1
+    [cause] = [record.cause for record in caplog.records if record.message == "reload refused"]
+    assert "within 0.0 to 100.0" in cause
+    with PolicyServer("plant.onnx", **options):
+        for _ in range(2):
+            code, message = refusal(episode.act, PLANT)
+            assert (code, "began with other actions" in message) == ("FAILED_PRECONDITION", True)
+
+
+FORKING = """
+import os, signal, sys
+from uwcql.client import PolicyClient
+
+client = PolicyClient(sys.argv[1])
+episode = client.episode()
+for index in range(99):
+    episode.act([1000 + 9 * (index % 2), 7])
+for round in range(5):
+    if not (child := os.fork()):
+        signal.alarm(20)
+        assert episode.act([1000, 7]).fallback
+        assert client.act([1000, 7]).action == client.episode().act([1000, 7]).action
+        episode.close(), client.close()
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0
+    assert episode.act([1000, 7]).fallback
+"""
+
+
+def test_a_forked_child_and_its_parent_both_go_on(point_policy):
+    with serving(point_policy, "--fallback-action", 50) as server, Link(server.address) as link:
+        result = subprocess.run([sys.executable, "-c", FORKING, link.address], capture_output=True, timeout=100)
+        assert result.returncode == 0, result.stderr
+        assert link.connections == 6  # the parent kept its own
+
+
+def test_a_client_may_send_keepalives(server):
+    options = (
+        *CHANNEL_OPTIONS,
+        ("grpc.keepalive_time_ms", 1000),
+        ("grpc.keepalive_permit_without_calls", 1),
+        ("grpc.http2.max_pings_without_data", 0),
+    )
+    request = policy_pb2.ActRequest(observation={"values": ROW}).SerializeToString()
+    with Link(server.address) as link, grpc.insecure_channel(link.address, options) as channel:
+        for pause in (6, 0):  # gRPC's default disconnects at the fourth
+            channel.unary_unary("/uwcql.v1.PolicyService/Act")(request, timeout=10)
+            time.sleep(pause)
+        assert link.connections == 1
