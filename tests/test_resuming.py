@@ -265,7 +265,7 @@ client = PolicyClient(sys.argv[1])
 episode = client.episode()
 for index in range(99):
     episode.act([1000 + 9 * (index % 2), 7])
-for round in range(5):
+for round in range(40):
     if not (child := os.fork()):
         signal.alarm(20)
         assert episode.act([1000, 7]).fallback
@@ -281,7 +281,7 @@ def test_a_forked_child_and_its_parent_both_go_on(point_policy):
     with serving(point_policy, "--fallback-action", 50) as server, Link(server.address) as link:
         result = subprocess.run([sys.executable, "-c", FORKING, link.address], capture_output=True, timeout=100)
         assert result.returncode == 0, result.stderr
-        assert link.connections == 6  # the parent kept its own
+        assert link.connections == 41  # the parent kept its own
 
 
 def test_a_client_may_send_keepalives(server):

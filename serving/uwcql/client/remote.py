@@ -1,24 +1,21 @@
 """The blocking client."""
 
 import os
-import queue
 import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from typing import Any, Self
+from collections.abc import Sequence
+from typing import Self
 
 import grpc
 from numpy.typing import ArrayLike
 
+from uwcql.client.blocking_stream import BlockingStream
 from uwcql.client.episode_state import EpisodeState, SentStep
 from uwcql.client.policy import Observation, SplitSteps, Step
 from uwcql.client.protocol import (
     HEALTH_CHECK,
-    HEARTBEAT,
-    HEARTBEAT_SECONDS,
     SERVICE,
     Attempts,
     ClientSettings,
@@ -121,70 +118,13 @@ class PolicyClient(ClientSettings):
             self._current = None
 
 
-class _Stream:
-    """gRPC has deadlines only for a whole stream, so a thread reads the replies and notes when each came."""
-
-    def __init__(self, client: PolicyClient) -> None:
-        self._client, self.connection = client, client._connection()
-        self._requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
-        self._replies: queue.SimpleQueue[tuple[bytes | None, float]] = queue.SimpleQueue()
-        self.send, self._has_ended = self._requests.put, False
-        try:
-            self._call: Any = client._open_stream(self.connection, self._requests_and_heartbeats())
-        except ValueError:  # how grpcio reports a channel that another thread has closed
-            raise client._explain(grpc.StatusCode.CANCELLED) from None
-        threading.Thread(target=self._read_replies, daemon=True).start()
-
-    def is_usable(self) -> bool:
-        return not self._has_ended and self.connection.process == os.getpid()
-
-    def receive(self, deadline: float) -> bytes:
-        try:
-            reply, came_at = self._replies.get(timeout=max(0, deadline - time.monotonic()))
-        except queue.Empty:
-            raise self._client._explain(grpc.StatusCode.DEADLINE_EXCEEDED) from None
-        if reply is None:
-            raise self._client._explain_end_of_stream(self._call.code(), self._call.details())
-        if came_at > deadline:
-            raise self._client._explain(grpc.StatusCode.DEADLINE_EXCEEDED)
-        self.connection.has_answered = True
-        return reply
-
-    def close(self) -> None:
-        self.close_soon()
-        if self.connection.process == os.getpid():
-            self._call.cancel()  # the thread that sends may be stuck on a silent connection
-
-    def close_soon(self) -> None:
-        """It only signals, so the garbage collector may call it from any thread."""
-        self._requests.put(None)
-
-    def _requests_and_heartbeats(self) -> Iterator[bytes]:
-        while True:
-            try:
-                request = self._requests.get(timeout=HEARTBEAT_SECONDS)
-            except queue.Empty:
-                request = HEARTBEAT
-            if request is None:
-                self._call.cancel()
-                return
-            yield request
-
-    def _read_replies(self) -> None:
-        with suppress(grpc.RpcError):
-            for reply in self._call:
-                self._replies.put((reply, time.monotonic()))
-        self._has_ended = True
-        self._replies.put((None, time.monotonic()))
-
-
 class RemoteEpisode(EpisodeState, SplitSteps):
     """For one thread at a time. It opens a stream at its first step, and another whenever that one is lost."""
 
     def __init__(self, client: PolicyClient) -> None:
         super().__init__(client)
         self._client = client
-        self._stream: _Stream | None = None
+        self._stream: BlockingStream | None = None
         self._waiting: deque[SentStep] = deque()
         self._failures: deque[PolicyError] = deque()  # for the sends that were given up with an earlier one
 
@@ -241,9 +181,9 @@ class RemoteEpisode(EpisodeState, SplitSteps):
                 attempts = attempts or Attempts(deadline)
                 time.sleep(attempts.pause_after(failure))
 
-    def _connect(self, steps: Sequence[SentStep]) -> _Stream:
+    def _connect(self, steps: Sequence[SentStep]) -> BlockingStream:
         self._drop_stream()
-        stream = self._stream = _Stream(self._client)
+        stream = self._stream = BlockingStream(self._client, self._client._connection())
         for index, step in enumerate(steps):
             stream.send(step.content if index else step.content + self._opening())
         return stream
