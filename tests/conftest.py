@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from helpers import QUICK, point_arrays, write_hdf5
@@ -10,6 +11,11 @@ from uwcql.trainer import collect, export, train
 
 settings.register_profile("quick", derandomize=True, max_examples=50, deadline=None, database=None)
 settings.load_profile("quick")
+
+
+def pytest_configure():
+    """A shell starts background jobs with SIGINT ignored. Our child processes would inherit that, but not a handler."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)
