@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from uwcql.evaluator import Evaluation
     from uwcql.evaluator.fault_report import FaultReport
+    from uwcql.evaluator.success import Success
     from uwcql.trainer.estimation.estimating import Estimate
 
 
@@ -26,40 +27,60 @@ def env_option(env: str | None) -> tuple[str, ...]:
 
 
 def evaluation_report(result: Evaluation) -> str:
+    from uwcql.evaluator.digits import margin, number, number_format, percent, with_interval
     from uwcql.evaluator.evaluation import HIGH_UNCERTAINTY
 
     episodes = zip(result.seeds, result.lengths, result.returns, strict=True)
-    interval = ", 95% interval {:.1f} to {:.1f}".format(*result.return_interval) if result.return_interval else ""
+    spread = margin(result.return_interval)
+    form = number_format(result.mean_return, spread)
     score = "none: no reference returns are known; give them with --references"
     if result.normalized_score is not None:
-        beside = "" if result.dataset_score is None else f" (dataset: {result.dataset_score:.1f})"
-        score = f"{result.normalized_score:.1f}{beside}; 0 is random, 100 is expert"
+        beside = "" if result.dataset_score is None else f" (dataset: {number(result.dataset_score)})"
+        score = f"{number(result.normalized_score)}{beside}; 0 is random, 100 is expert"
     return "\n".join(
         [
             result.env_id,
             f"{'seed':>6} {'steps':>6} {'return':>10}",
-            *(f"{seed:6d} {length:6d} {total:10.1f}" for seed, length, total in episodes),
-            f"mean return       {result.mean_return:.1f}{interval} (dataset: {result.dataset_return:.1f})",
+            *(f"{seed:6d} {length:6d} {format(total, form):>10}" for seed, length, total in episodes),
+            f"mean return       {with_interval(result.mean_return, result.return_interval)} "
+            f"(dataset: {number(result.dataset_return, spread)})",
             f"normalized score  {score}",
+            *_success_lines(result.success),
             f"uncertainty       mean {result.mean_uncertainty:.2f}; "
             f"{result.high_uncertainty_share:.1%} of steps above {HIGH_UNCERTAINTY}",
             f"latency           p50 {result.latency_p50_ms:.2f} ms, p99 {result.latency_p99_ms:.2f} ms for one request",
-            f"alarms            in {result.alarm_share:.0%} of the episodes",
+            f"alarms            in {percent(result.alarm_share)} of the episodes",
             *(_fault_lines(result.fault) if result.fault else ()),
         ]
     )
 
 
+def _success_lines(success: Success | None) -> list[str]:
+    from uwcql.evaluator.digits import percent
+
+    def share(rate: float, interval: tuple[float, float], when: str) -> str:
+        return f"{percent(rate)} {when}, 95% interval {' to '.join(map(percent, interval))}"
+
+    if success is None:
+        return []
+    return [
+        f"success           {share(success.rate, success.interval, 'at the end')}",
+        f"                  {share(success.any_step_rate, success.any_step_interval, 'at any step')}",
+    ]
+
+
 def _fault_lines(fault: FaultReport) -> list[str]:
+    from uwcql.evaluator.digits import number, percent
     from uwcql.evaluator.fault_report import PROMPT_STEPS
 
-    score = "" if fault.score_lost is None else f", {fault.score_lost:.1f} of score"
-    lines = ["", f"With the fault {fault.spec}", f"lost              {fault.return_lost:.1f} of return{score}"]
-    if fault.alarm_share is None:
+    score = "" if fault.score_lost is None else f", {number(fault.score_lost)} of score"
+    lines = ["", f"With the fault {fault.spec}", f"lost              {number(fault.return_lost)} of return{score}"]
+    lines += _success_lines(fault.success)
+    if fault.alarm_share is None or fault.prompt_alarm_share is None:
         return [*lines, "No episode lasted until the fault. Start it sooner, with step=N."]
     lines.append(
-        f"alarms            in {fault.alarm_share:.0%} of the {fault.episodes_reached} episodes that met it, "
-        f"{fault.prompt_alarm_share:.0%} within {PROMPT_STEPS} steps"
+        f"alarms            in {percent(fault.alarm_share)} of the {fault.episodes_reached} episodes that met it, "
+        f"{percent(fault.prompt_alarm_share)} within {PROMPT_STEPS} steps"
     )
     if fault.median_delay is not None:
         lines.append(f"delay             median {fault.median_delay:g} steps")
@@ -80,14 +101,13 @@ def uncertainty_metrics(scraped: str) -> str:
 
 
 def estimate_report(result: Estimate) -> str:
-    def value(mean: float, interval: tuple[float, float]) -> str:
-        return "{:.4g}, 95% interval {:.4g} to {:.4g}".format(mean, *interval)
+    from uwcql.evaluator.digits import with_interval
 
     return "\n".join(
         [
             f"Value over {result.horizon} steps, discounted by {result.discount}",
-            f"the policy        {value(result.value, result.value_interval)}",
-            f"logged behaviour  {value(result.behaviour_value, result.behaviour_interval)}",
+            f"the policy        {with_interval(result.value, result.value_interval)}",
+            f"logged behaviour  {with_interval(result.behaviour_value, result.behaviour_interval)}",
             f"support           {result.support:.0%} of the policy's actions are like the data's (the data's own: 95%)",
             "The interval leaves out the error of guessing at unseen actions."
             if result.is_supported
@@ -103,11 +123,20 @@ def facts(summary: Mapping[str, Any], indent: str = "") -> str:
         name = f"{indent}{key.replace('_', ' ') if not indent else key}"
         if isinstance(value, Mapping) and any(isinstance(each, Mapping | list | str) for each in value.values()):
             lines += [_printable(name), facts(value, indent + "  ")]
+        elif key in ("returns", "rewards") and isinstance(value, Mapping) and not indent:
+            lines.append(f"{name:{width}}  {_range(value)}")
         elif isinstance(value, list) and key == "warnings":
             lines += [_printable(f"{name:{width}}  {each}") for each in value or ["none"]]
         else:
             lines.append(_printable(f"{name:{len(indent) + width}}  {_brief(value)}"))
     return "\n".join(lines)
+
+
+def _range(values: Mapping[str, float]) -> str:
+    from uwcql.evaluator.digits import number
+
+    width = values["max"] - values["min"]
+    return ", ".join(f"{name} {number(value, min(width, abs(value)))}" for name, value in values.items())
 
 
 def _brief(value: Any) -> str:

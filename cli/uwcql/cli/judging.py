@@ -44,14 +44,14 @@ def evaluate(
     as_json: JsonOption = False,
 ) -> None:
     """Score a served policy, or a policy file, on seeded episodes."""
-    from uwcql.evaluator import evaluate, open_policy
+    from uwcql.evaluator.evaluation import open_policy, run_episodes, set_up
 
     # An environment may print, and with --json standard output holds the result alone.
     with (
         redirect_stdout(sys.stderr),
         open_policy(target, model, **alarm_options(false_alarm_rate, fallback_action)) as policy,
     ):
-        result = evaluate(policy, episodes, env, seed, fault, references, video)
+        result = run_episodes(policy, set_up(policy.card, episodes, env, seed, fault, references, min_score), video)
     print(json.dumps(dataclasses.asdict(result)) if as_json else display.evaluation_report(result))
     if min_score is not None:
         result.require_score(min_score)
@@ -116,20 +116,30 @@ def report(
     """Write one HTML page: learning curves, returns, and uncertainty along each episode."""
     from uwcql.evaluator import evaluate, open_policy
     from uwcql.evaluator.report.page import read_evaluation, write_report
-    from uwcql.protos.files import check_suffix
+    from uwcql.protos.files import check_suffix, staged
 
     check_suffix(out, ".html")
     options: dict[str, Any] = {"episodes": episodes, "env": env, "seed": seed, "fault": fault, "references": references}
-    if target is None or Path(target).is_dir():
-        from uwcql.trainer.run_summary import report_run
-
-        report_run(target, out, **options)
-    elif target.lower().endswith(".json"):
-        write_report(out, Path(target).name, read_evaluation(Path(target)))
-    else:
-        with open_policy(target, model) as policy:
-            write_report(out, Path(target).name, dataclasses.asdict(evaluate(policy, **options)))
+    with staged(out) as page:  # first, so that a place that cannot be written costs no episodes
+        if target is None or Path(target).is_dir():
+            _report_run(target, page, options)
+        elif target.lower().endswith(".json"):
+            write_report(page, Path(target).name, read_evaluation(Path(target)))
+        else:
+            with open_policy(target, model) as policy:
+                write_report(page, Path(target).name, dataclasses.asdict(evaluate(policy, **options)))
     print(f"Wrote {out}")
+
+
+def _report_run(target: str | None, page: Path, options: dict[str, Any]) -> None:
+    from uwcql.evaluator.evaluation import can_run, set_up
+    from uwcql.trainer.run_folder import RunFolder
+    from uwcql.trainer.run_summary import report_run
+
+    run = RunFolder(Path(target)) if target else RunFolder.newest()
+    if run.exists() and (options["env"] or can_run(run.card())):
+        set_up(run.card(), **options)  # the export that comes before the evaluation takes long
+    report_run(run.path, page, **options)
 
 
 @explained("train")

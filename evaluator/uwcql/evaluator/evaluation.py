@@ -1,6 +1,7 @@
 """Scoring a policy on seeded episodes."""
 
 import logging
+import math
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,7 @@ import numpy as np
 
 from uwcql.client import Policy, PolicyClient
 from uwcql.client.protocol import is_address
+from uwcql.evaluator.digits import number
 from uwcql.evaluator.environments import (
     check_fit,
     choose_environment,
@@ -19,11 +21,12 @@ from uwcql.evaluator.environments import (
     task_name,
 )
 from uwcql.evaluator.fault_report import FaultReport, fault_report
-from uwcql.evaluator.fault_spec import parse_fault
+from uwcql.evaluator.fault_spec import FaultSpec, parse_fault
 from uwcql.evaluator.rollout import unwrapped
 from uwcql.evaluator.statistics import confidence_interval
+from uwcql.evaluator.success import Success
 from uwcql.evaluator.video import film
-from uwcql.evaluator.watching import Trace, traces, watch
+from uwcql.evaluator.watching import Trace, success, traces, watch
 from uwcql.protos import defaults
 from uwcql.protos.card import normalized_score
 from uwcql.protos.errors import UwcqlError
@@ -34,6 +37,7 @@ logger = logging.getLogger(__name__)
 MAX_EPISODES = 100_000
 # About one healthy step in a hundred lies above this.
 HIGH_UNCERTAINTY = 0.99
+_NO_SCORE = "There is no score to check. Give --references, as `0 100` to check the return itself."
 
 
 @dataclass(frozen=True)
@@ -60,12 +64,50 @@ class Evaluation:
     alarm_share: float
     fault: FaultReport | None
     traces: list[Trace]
+    success: Success | None
 
     def require_score(self, least: float) -> None:
-        if self.normalized_score is None:
-            raise UwcqlError("There is no score to check. Give --references, as `0 100` to check the return itself.")
-        if not self.normalized_score >= least:
-            raise UwcqlError(f"The score, {self.normalized_score:.2f}, is below {least:g}.")
+        if (score := self.normalized_score) is None:
+            raise UwcqlError(_NO_SCORE)
+        if not score >= least:
+            shown = number(score, min(least - score, abs(score)))
+            raise UwcqlError(f"The score, {shown if float(shown) < least else score}, is below {least:.15g}.")
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What an evaluation's arguments come to. `scale` scores the policy, and `dataset_scale` its data."""
+
+    environment: Environment
+    seeds: list[int]
+    fault: FaultSpec | None
+    scale: ReferenceReturns
+    dataset_scale: ReferenceReturns
+
+
+def set_up(
+    card: ModelCard,
+    episodes: int,
+    env: str | None,
+    seed: int,
+    fault: str | None,
+    references: tuple[float, float] | None,
+    min_score: float | None = None,
+) -> Setup:
+    """Raises every mistake in the arguments that shows without running an episode."""
+    check_episodes(episodes, seed)
+    given = given_references(references)
+    spec = None if fault is None else parse_fault(fault)
+    environment, known = environment_for(card, env)
+    if spec:
+        spec.check(environment, card)
+    if min_score is not None:
+        if not min_score < math.inf:
+            raise UwcqlError(f"No score can reach {min_score}. Give --min-score a number.")
+        if normalized_score(0, given or known) is None:
+            raise UwcqlError(_NO_SCORE)
+    dataset_scale = given or (card.reference_returns if card.environment.id else known)
+    return Setup(environment, list(range(seed, seed + episodes)), spec, given or known, dataset_scale)
 
 
 def evaluate(
@@ -81,17 +123,14 @@ def evaluate(
 
     `references` are the returns that score 0 and 100. `video` is a file to film the first episode into, with its fault.
     """
-    check_episodes(episodes, seed)
+    return run_episodes(policy, set_up(policy.card, episodes, env, seed, fault, references), video)
+
+
+def run_episodes(policy: Policy, setup: Setup, video: str | Path | None = None) -> Evaluation:
     card = policy.card
-    environment, known = environment_for(card, env)
-    given = given_references(references)
-    scale = given or known
-    spec = None if fault is None else parse_fault(fault)
-    if spec:
-        spec.check(environment, card)
+    environment, seeds, spec, scale = setup.environment, setup.seeds, setup.fault, setup.scale
     if video:
-        film(policy, environment, seed, spec.wrapper(card) if spec else unwrapped, Path(video))
-    seeds = list(range(seed, seed + episodes))
+        film(policy, environment, seeds[0], spec.wrapper(card) if spec else unwrapped, Path(video))
     latencies: list[float] = []
     healthy = list(watch(policy, environment, seeds, latencies=latencies))
     faulty = list(watch(policy, environment, seeds, spec.wrapper(card))) if spec else []
@@ -108,9 +147,7 @@ def evaluate(
         return_interval=confidence_interval(returns),
         normalized_score=normalized_score(mean_return, scale),
         dataset_return=card.dataset.mean_return,
-        dataset_score=normalized_score(
-            card.dataset.mean_return, given or (card.reference_returns if card.environment.id else known)
-        ),
+        dataset_score=normalized_score(card.dataset.mean_return, setup.dataset_scale),
         mean_uncertainty=float(uncertainty.mean()),
         high_uncertainty_share=float((uncertainty > HIGH_UNCERTAINTY).mean()),
         latency_p50_ms=1000 * float(np.percentile(latencies, 50)),
@@ -119,6 +156,7 @@ def evaluate(
         alarm_share=float(np.mean([episode.alarm_step is not None for episode in healthy])),
         fault=fault_report(spec, healthy, faulty, scale) if spec else None,
         traces=traces(healthy),
+        success=success(healthy),
     )
 
 

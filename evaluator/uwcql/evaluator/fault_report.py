@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from uwcql.evaluator.fault_spec import FaultSpec
-from uwcql.evaluator.watching import Trace, Watched, traces
+from uwcql.evaluator.success import Success
+from uwcql.evaluator.watching import Trace, Watched, success, traces
 from uwcql.protos.card import normalized_score
 from uwcql.protos.policy_pb2 import ReferenceReturns
 
@@ -17,7 +18,7 @@ _SHOWN_SUSPECTS = 5
 
 @dataclass(frozen=True)
 class FaultReport:
-    """Shares are of the episodes that lasted until the fault. An alarm from before it counts as a miss."""
+    """Alarm shares are of the episodes that lasted until the fault. An alarm from before it counts as a miss."""
 
     spec: str
     onset: int
@@ -31,6 +32,7 @@ class FaultReport:
     median_delay: float | None
     suspects: dict[str, int]
     traces: list[Trace]
+    success: Success | None
 
 
 def fault_report(
@@ -58,4 +60,5 @@ def fault_report(
         median_delay=statistics.median(caught) if caught else None,
         suspects=dict(suspects.most_common(_SHOWN_SUSPECTS)),
         traces=traces(faulty),
+        success=success(faulty),
     )

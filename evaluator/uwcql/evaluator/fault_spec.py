@@ -2,7 +2,7 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from uwcql.evaluator.environments import make_environment
@@ -26,15 +26,20 @@ class FaultSpec:
         return f"{self.kind}:{','.join(f'{name}={value}' for name, value in options.items() if value is not None)}"
 
     def wrapper(self, card: ModelCard) -> Wrap:
-        deviations = card.observation_deviations[:]
+        deviations = card.observation_deviations[:] or 1.0  # a run's card, which is only checked, has none yet
         return partial(
             FAULTS[self.kind], step=self.step, severity=self.severity, index=self.index, deviations=deviations
         )
 
     def check(self, environment: Environment, card: ModelCard) -> None:
         """Raise now what would otherwise show only after the healthy episodes."""
-        with self.wrapper(card)(make_environment(environment)) as env:
-            env.reset(seed=0)
+        with make_environment(environment) as env:
+            self.wrapper(card)(env).reset(seed=0)
+            if env.spec and (limit := env.spec.max_episode_steps) and self.step >= limit:
+                raise UwcqlError(
+                    f"The fault starts after {self.step} steps, and {environment.id} ends by step {limit}. "
+                    f"Start it sooner, as in {replace(self, step=limit // 2)}."
+                )
 
 
 def parse_fault(text: str) -> FaultSpec:

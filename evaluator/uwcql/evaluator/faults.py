@@ -232,8 +232,10 @@ class SeizingJoint(_MujocoFault):
 
     def repair(self) -> None:
         model = self.robot.model
-        if model.actuator_trntype[self.index] != mujoco.mjtTrn.mjTRN_JOINT:
-            raise UwcqlError(f"Motor {self.index} of this robot does not drive a joint.")
+        # Any motor that a later episode may draw, so that the first reset already shows the mistake.
+        for motor in range(self._parts) if self._chosen_index is None else [self.index]:
+            if motor >= model.nu or int(model.actuator_trntype[motor]) != int(mujoco.mjtTrn.mjTRN_JOINT):
+                raise UwcqlError(f"Motor {motor} of this robot does not drive a joint. Choose another with index=N.")
         if self._healthy is None:
             self._healthy = model.dof_frictionloss.copy()
         model.dof_frictionloss[:] = self._healthy

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from uwcql.evaluator.environments import Env, continuous_actions, make_environment, observation_layout
+from uwcql.evaluator.success import reported_success
 from uwcql.protos.card import flatten_observation
 from uwcql.protos.errors import UwcqlError
 from uwcql.protos.policy_pb2 import Environment
@@ -37,6 +38,8 @@ class Trajectory:
     rewards: list[float] = field(default_factory=list)
     terminated: bool = False
     truncated: bool = False
+    success: bool | None = None  # the environment's last word on it, if it had any
+    any_step_success: bool = False
 
     @property
     def total_reward(self) -> float:
@@ -85,9 +88,12 @@ def _step_together(
         actions = actions.reshape(-1, *space.shape).clip(space.low, space.high).astype(space.dtype)
         for i, action in zip(running, actions, strict=True):
             episode = episodes[i]
-            observation, reward, episode.terminated, episode.truncated, _ = envs[i].step(action)
+            observation, reward, episode.terminated, episode.truncated, info = envs[i].step(action)
             episode.observations.append(keep(observation))
             episode.actions.append(action)
             episode.rewards.append(float(reward))
+            if (success := reported_success(info)) is not None:
+                episode.success = success
+                episode.any_step_success |= success
         ask(running)
     return episodes

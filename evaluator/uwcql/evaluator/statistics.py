@@ -1,6 +1,7 @@
 """Confidence intervals."""
 
 from collections.abc import Sequence
+from statistics import NormalDist
 
 import numpy as np
 
@@ -14,6 +15,14 @@ def confidence_interval(values: Sequence[float]) -> tuple[float, float] | None:
     mean = float(np.mean(values))
     margin = critical_t(len(values) - 1) * float(np.std(values, ddof=1)) / len(values) ** 0.5
     return mean - margin, mean + margin
+
+
+def share_interval(hits: int, count: int) -> tuple[float, float]:
+    """Wilson's interval for a share. Student's would have no width when all or none are hits."""
+    z = NormalDist().inv_cdf((1 + CONFIDENCE) / 2)
+    centre = (hits + z**2 / 2) / (count + z**2)
+    margin = z * (hits * (count - hits) / count + z**2 / 4) ** 0.5 / (count + z**2)
+    return centre - margin if hits else 0.0, centre + margin if hits < count else 1.0
 
 
 def critical_t(freedom: int) -> float:

@@ -10,6 +10,7 @@ import numpy as np
 
 from uwcql.client import Episode, Policy, PolicyClient, Step
 from uwcql.evaluator.rollout import Wrap, roll_out, unwrapped
+from uwcql.evaluator.success import Success, success_of
 from uwcql.protos.policy_pb2 import Environment
 from uwcql.protos.tensors import Floats
 
@@ -30,6 +31,8 @@ class Watched:
     alarm_level: Floats
     alarm_step: int | None
     suspects: tuple[str, ...]
+    success: bool | None = None
+    any_step_success: bool = False
 
     @property
     def length(self) -> int:
@@ -57,6 +60,10 @@ def traces(episodes: Sequence[Watched]) -> list[Trace]:
     ]
 
 
+def success(episodes: Sequence[Watched]) -> Success | None:
+    return success_of([episode.success for episode in episodes], [episode.any_step_success for episode in episodes])
+
+
 def watch(
     policy: Policy,
     environment: Environment,
@@ -71,8 +78,17 @@ def watch(
         for lane, episode in enumerate(roll_out(environment, seeds, watcher.choose, wrap, groups)):
             stream.reset([lane])
             uncertainty, alarm_level = np.array(watcher.scores.pop(lane), np.float32).T
-            alarm = watcher.alarms.pop(lane, (None, ()))
-            yield Watched(episode.total_reward, bool(episode.terminated), uncertainty, alarm_level, *alarm)
+            alarm_step, suspects = watcher.alarms.pop(lane, (None, ()))
+            yield Watched(
+                total_reward=episode.total_reward,
+                fell=bool(episode.terminated),
+                uncertainty=uncertainty,
+                alarm_level=alarm_level,
+                alarm_step=alarm_step,
+                suspects=suspects,
+                success=episode.success,
+                any_step_success=episode.any_step_success,
+            )
 
 
 class _Watcher:

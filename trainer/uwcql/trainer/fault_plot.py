@@ -5,6 +5,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from uwcql.client import Policy
+from uwcql.evaluator.digits import number
 from uwcql.evaluator.fault_spec import FaultSpec
 from uwcql.evaluator.watching import watch
 from uwcql.protos import defaults
@@ -21,7 +22,8 @@ def plot_fault(policy: Policy, fault: FaultSpec, out: Path) -> None:
     upper, lower = figure.subplots(2, sharex=True, height_ratios=(1, 2))
     for episode, colour, label in ((faulty, FAULTY, str(fault)), (healthy, HEALTHY, "the same episode, healthy")):
         upper.plot(episode.uncertainty, color=colour, linewidth=1)
-        lower.plot(episode.alarm_level, color=colour, linewidth=1, label=f"{label}: return {episode.total_reward:.0f}")
+        earned = number(episode.total_reward, abs(healthy.total_reward - faulty.total_reward))
+        lower.plot(episode.alarm_level, color=colour, linewidth=1, label=f"{label}: return {earned}")
     for axes in (upper, lower):
         axes.axvline(fault.step, color="black", linewidth=0.8, linestyle=":")
         axes.spines[["top", "right"]].set_visible(False)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from uwcql.evaluator import digits
 from uwcql.evaluator.evaluation import can_run
 from uwcql.protos.card import normalized_score
 from uwcql.protos.policy_pb2 import ModelCard
@@ -66,8 +67,8 @@ class TrainingLoop:
         """Train to the last step. Ctrl-C or SIGTERM saves a checkpoint and raises KeyboardInterrupt."""
         config, data = self._config, self._card.dataset
         logger.info(
-            "Training %s on %s (%s transitions, mean return %.1f) in %s, on %s in %s",
-            *(config.algo, data.name, f"{data.transitions:,}", data.mean_return),
+            "Training %s on %s (%s transitions, mean return %s) in %s, on %s in %s",
+            *(config.algo, data.name, f"{data.transitions:,}", digits.number(data.mean_return)),
             *(self._run.path, config.device, config.precision),
         )
         keep_freed_memory()
@@ -117,7 +118,9 @@ class TrainingLoop:
         seeds = range(FIRST_EVALUATION_SEED, FIRST_EVALUATION_SEED + self._config.evaluation_episodes)
         mean = float(np.mean(self._agent.returns(self._card.environment, seeds)))
         score = normalized_score(mean, self._card.reference_returns)
-        bar.set_postfix_str(f"return {mean:.0f}" + ("" if score is None else f", score {score:.1f}"))
+        bar.set_postfix_str(
+            f"return {digits.number(mean)}" + ("" if score is None else f", score {digits.number(score)}")
+        )
         return {"mean_return": mean, "normalized_score": score}
 
 

@@ -3,7 +3,7 @@
 import base64
 import io
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 import jinja2
 from matplotlib.figure import Figure
 
+from uwcql.evaluator import digits
 from uwcql.evaluator.report import charts
 from uwcql.protos.errors import UwcqlError, first_line
 from uwcql.protos.files import check_suffix, staged
@@ -30,10 +31,15 @@ def write_report(
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters |= {"image": _image, "number": _number}
+    environment.filters |= {
+        "image": _image,
+        "number": _or_absent(digits.number),
+        "percent": _or_absent(digits.percent),
+        "formatted": _or_absent(format),
+    }
     template = environment.from_string((resources.files(__package__) / "page.html").read_text(encoding="utf-8"))
     try:
-        page = template.render(title=title, evaluation=evaluation, run=run, log=log, charts=charts)
+        page = template.render(title=title, evaluation=evaluation, run=run, log=log, charts=charts, digits=digits)
     except (LookupError, TypeError, ValueError, ArithmeticError, jinja2.UndefinedError) as error:
         raise UwcqlError(
             f"{title} is damaged, or is not a run or what `evaluate --json` prints: {first_line(error)}"
@@ -59,5 +65,5 @@ def _image(figure: Figure) -> str:
     return f"data:image/svg+xml;base64,{base64.b64encode(drawing.getvalue()).decode()}"
 
 
-def _number(value: float | None, form: str = ",.1f") -> str:
-    return "n/a" if value is None else format(value, form)
+def _or_absent(write: Callable[..., str]) -> Callable[..., str]:
+    return lambda value, *options: "n/a" if value is None else write(value, *options)

@@ -1,0 +1,44 @@
+"""Whether episodes reached their goal, in environments that say so."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from uwcql.evaluator.statistics import share_interval
+
+# Gymnasium-Robotics' Fetch and hand tasks use the first, and its mazes and Adroit tasks the second.
+INFO_KEYS = ("is_success", "success")
+
+
+@dataclass(frozen=True)
+class Success:
+    """An episode can reach its goal and lose it again. Benchmarks differ on whether that counts, so both are here."""
+
+    episodes: list[bool]
+    rate: float
+    interval: tuple[float, float]
+    any_step_rate: float
+    any_step_interval: tuple[float, float]
+
+
+def reported_success(info: Mapping[str, Any]) -> bool | None:
+    """What one step's `info` says. None unless it has a single flag or number."""
+    for value in (info[key] for key in INFO_KEYS if key in info):
+        if isinstance(value, int | float | np.generic | np.ndarray):
+            flag = np.asarray(value)
+            if flag.size == 1 and flag.dtype.kind in "biuf":
+                return bool(flag.item() >= 1)  # a fraction is only progress
+    return None
+
+
+def success_of(at_end: Sequence[bool | None], at_any_step: Sequence[bool]) -> Success | None:
+    """None if no episode said. Some environments speak only of a success, so beside one, silence is a failure."""
+    if all(outcome is None for outcome in at_end):
+        return None
+    episodes, count = list(map(bool, at_end)), len(at_end)
+    ended, reached = sum(episodes), sum(at_any_step)
+    return Success(
+        episodes, ended / count, share_interval(ended, count), reached / count, share_interval(reached, count)
+    )
