@@ -11,7 +11,7 @@ import psutil
 import pytest
 import tomli_w
 from distributed import Client
-from helpers import QUICK, ROOT, UWCQL, free_port, point_arrays, running, uwcql, wait_for, write_hdf5
+from helpers import QUICK, ROOT, UWCQL, free_port, point_arrays, running, uwcql, wait_for, write_hdf5, write_plant_log
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -33,7 +33,7 @@ LONG = QUICK | {"steps": 2500, "checkpoint_every": 100}
 
 @pytest.fixture(autouse=True)
 def _workers_find_the_environment(monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"), prepend=os.pathsep)
 
 
 def write_plan(**plan):
@@ -151,6 +151,29 @@ def test_a_missing_scheduler_and_a_foreign_folder_are_named(point_file):
         sweep(plan, out=".")
 
 
+def test_a_folder_of_a_table_and_other_data_is_swept_with_columns_and_references(point_file):
+    Path("data").mkdir()
+    shutil.copy(point_file, "data/arrays.hdf5")
+    write_plant_log("data/log.csv", {name: name for name in ("level", "pressure", "valve", "profit", "batch")})
+    columns = {"obs": ["level", "pressure"], "action": "valve", "reward": "profit", "episode": "batch"}
+    plan = write_plan(datasets="data", episodes=2, settings=QUICK | {"columns": columns, "references": [-50, 0]})
+    outcomes = sweep(plan, env=ENV).outcomes
+    assert [(job.dataset, failure) for job, _, failure in outcomes] == [("arrays", ""), ("log", "")]
+    for _, result, _ in outcomes:
+        assert result.score == pytest.approx(100 + 2 * result.mean_return)
+    assert all(job.result() for job in read_jobs(Path(plan), Path("sweeps/plan"), Path(), ENV))
+
+
+def test_every_kind_of_dataset_is_found_in_a_folder_and_without_its_suffix():
+    names = ["a.csv", "b.CSV", "c.csv.gz", "d.tsv", "e.parquet", "f.pq", "g.npz", "h.h5"]
+    Path("data/old.csv").mkdir(parents=True)
+    for name in [*names, "._a.csv", "notes.txt"]:
+        Path("data", name).touch()
+    assert [Path(job.settings["dataset"]).name for job in jobs_of("datasets = 'data'")] == names
+    jobs = jobs_of("datasets = ['a', 'c', 'e', 'g']", "data")
+    assert [Path(job.settings["dataset"]).name for job in jobs] == names[::2]
+
+
 def test_a_plan_as_people_type_it():
     for name in ("a_medium-v2.hdf5", "b.hdf5", "notes.txt"):
         Path(name).touch()
@@ -184,6 +207,11 @@ def test_a_plan_as_people_type_it():
         ("datasets = 'a.hdf5'\nalgorithms = 'iql'", "no algorithm 'iql'"),
         ("datasets = 'a.hdf5'\n[settings]\nsteps = 0", "steps = 0 is not valid"),
         ("datasets = 'a.hdf5'\n[settings]\nseed = 1", "Put `seeds` above"),
+        ("datasets = 'a.hdf5'\n[settings]\nsteps = [1, 2]", "must be one value"),
+        ("datasets = 'a.hdf5'\n[settings]\nreferences = [5, 0]", "expert's higher one"),
+        ("datasets = 'a.hdf5'\n[settings]\nreferences = [[0, 1], [0, 2]]", "references = .* is not valid"),
+        ("datasets = 'a.hdf5'\n[settings]\ncolumns = {prize = 'x'}", "no column role 'prize'"),
+        ("datasets = 'some/id-v0'\n[settings]\ncolumns = {reward = 'x'}", "none of the datasets .* is a table"),
         ("datasets = 'a.hdf5'\n[variants.'../up']", "names a folder"),
         ("datasets = 'a.hdf5'\n[variants.bc]\ndiscount = 0.5", "no effect on bc"),
         (f"datasets = 'a.hdf5'\nseeds = {list(range(6000))}\nalgorithms = ['bc', 'cql']", "limit of 10,000"),
@@ -231,12 +259,21 @@ def test_means_cover_each_algorithms_datasets_and_hide_no_failure():
     outcomes = [outcome("a", "x", 10), outcome("a", "x", 20), outcome("b", "x", 45), outcome("c", "x", 90)]
     outcomes += [outcome("a", "y", 1), outcome("b", "y", 2), outcome("a", "z", 5), outcome("b", "z", 0, "It broke.")]
     assert write_markdown(outcomes, Path("table.md")).splitlines()[2:7] == [
-        "| a | 10.0 | 15.0 ± 7.1 | 1.0 | 5.0 |",
-        "| b | 10.0 | 45.0 | 2.0 | failed |",
+        "| a | 10.0 | 15.0 ± 7.1 | 1.00 | 5.00 |",
+        "| b | 10.0 | 45.0 | 2.00 | failed |",
         "| c | 10.0 | 90.0 |  |  |",
         "| mean of all 3 | 10.0 | 50.0 |  |  |",
-        "| mean of the 2 given to y | 10.0 | 30.0 | 1.5 |  |",
+        "| mean of the 2 given to y | 10.0 | 30.0 | 1.50 |  |",
     ]
+
+
+def test_small_and_close_results_can_be_told_apart():
+    outcomes = [outcome("a", "x", 0.97), outcome("a", "x", 0.98), outcome("a", "y", 0.012)]
+    outcomes += [outcome("b", "x", 1000000.04), outcome("b", "y", 1000000.01)]
+    first, second = (line.split(" | ")[2:] for line in write_markdown(outcomes, Path("table.md")).splitlines()[2:4])
+    assert (first, second) == (["0.9750 ± 0.0071", "0.0120 |"], ["1000000.040", "1000000.010 |"])
+    write_csv(outcomes, Path("results.csv"))
+    assert [float(row["score"]) for row in rows(".")] == [each.result.score for each in outcomes]
 
 
 def test_a_datasets_name_stays_text():

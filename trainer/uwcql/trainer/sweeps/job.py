@@ -1,9 +1,14 @@
 """One run of a sweep, and the result that it leaves in its folder."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from pydantic import BaseModel, Field, ValidationError
+
+from uwcql.protos import defaults
+from uwcql.protos.errors import UwcqlError
+from uwcql.trainer.config import read_settings
 
 RESULT = "result.json"
 
@@ -33,9 +38,15 @@ class Job(BaseModel):
     def seed(self) -> int:
         return int(self.settings["seed"])
 
+    def device(self) -> str:
+        """A run that has started keeps the device that it chose then."""
+        with suppress(OSError, UwcqlError):  # the worker will report a damaged run
+            return str(read_settings(self.folder / defaults.RUN_SETTINGS).get("device", self.settings["device"]))
+        return str(self.settings["device"])
+
     def request(self) -> dict[str, Any]:
-        """All that the result depends on."""
-        return self.model_dump(exclude={"dataset", "algorithm", "folder"})
+        """All that the result depends on, as it reads back from the result's file."""
+        return self.model_dump(mode="json", exclude={"dataset", "algorithm", "folder"})
 
     def result(self) -> "Result | None":
         """None unless this very job has finished."""

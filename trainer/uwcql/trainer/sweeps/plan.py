@@ -8,16 +8,20 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
+from uwcql.evaluator.environments import given_references
 from uwcql.evaluator.evaluation import MAX_EPISODES
 from uwcql.protos import defaults
 from uwcql.protos.errors import UwcqlError
 from uwcql.trainer.config import TrainConfig, explain, parse_config, plain_keys, read_settings
 from uwcql.trainer.data.minari_folder import DATASET_ID, data_folder
+from uwcql.trainer.data.tables import is_table
 from uwcql.trainer.recipes import READ_ONLY_BY, RECIPES
 from uwcql.trainer.sweeps.job import Job
 
 MAX_RUNS = 10_000
-DATASET_FILES = (".hdf5", ".h5")
+DATASET_FILES = (".hdf5", ".h5", ".npz", ".parquet", ".pq", ".csv", ".csv.gz", ".tsv", ".tsv.gz")
+# The one value of each of these is a table or a list. For any other setting, that would be a try at a grid.
+COMPOUND_SETTINGS = ("columns", "references")
 
 Item = TypeVar("Item")
 OneOrMore = Annotated[
@@ -65,13 +69,16 @@ def read_jobs(path: Path, out: Path, data: Path, env: str | None) -> list[Job]:
 
     for key in unread:
         raise UwcqlError(f"{path}: none of its algorithms reads the setting {key}. Leave it out.")
+    given_columns = {source for _, source, _, settings in rows if settings.get("columns")}
+    if given_columns and not any(map(is_table, given_columns)):
+        raise UwcqlError(f"{path}: none of the datasets that are given `columns` is a table. Leave it out.")
     labels = _labels({source for _, source, _, _ in rows})
     return [
         Job(
             dataset=labels[source],
             algorithm=name,
             folder=out.resolve() / "runs" / labels[source] / name / f"seed-{seed}",
-            settings=parse_config({"threads": 1, **settings, "dataset": source, "seed": seed}).used_settings(),
+            settings=_run_settings(settings, source, seed),
             env=env,
             episodes=plan.episodes,
             evaluation_seed=plan.evaluation_seed,
@@ -79,6 +86,14 @@ def read_jobs(path: Path, out: Path, data: Path, env: str | None) -> list[Job]:
         )
         for name, source, seed, settings in rows
     ]
+
+
+def _run_settings(settings: dict[str, Any], source: str, seed: int) -> dict[str, Any]:
+    config = parse_config({"threads": 1, **settings, "dataset": source, "seed": seed})
+    given_references(config.references)  # refuses them in the wrong order
+    if config.columns and not is_table(source):  # a plan may mix tables with other datasets
+        config = config.model_copy(update={"columns": None})
+    return config.used_settings()
 
 
 Table = TypeVar("Table", bound=Grid)
@@ -109,7 +124,7 @@ def _settings(name: str, shared: dict[str, Any], own: dict[str, Any], is_variant
         if key in ("dataset", "seed", *Plan.model_fields):
             listed = key if key in Plan.model_fields else f"{key}s"
             raise UwcqlError(f"{key} is not a setting of a run. Put `{listed}` above the first [table] of the plan.")
-        if isinstance(value, dict | list):
+        if isinstance(value, dict | list) and key not in COMPOUND_SETTINGS:
             raise UwcqlError(
                 f"In {name}, {key} must be one value. Give each value a variant, and quote a name that has a dot, "
                 'as in [variants."rate-0.001"].'
@@ -128,7 +143,7 @@ def _sources(entry: str, data: Path) -> list[str]:
     """Absolute paths, or a Minari id."""
     path = data.expanduser() / Path(entry).expanduser()
     if path.is_dir() and not data_folder(path):
-        paths = [inner for inner in path.iterdir() if inner.suffix.lower() in DATASET_FILES or data_folder(inner)]
+        paths = list(filter(_is_dataset, path.iterdir()))
     elif path.exists():
         paths = [path]
     elif named := [file for suffix in DATASET_FILES if (file := Path(f"{path}{suffix}")).is_file()]:
@@ -141,6 +156,13 @@ def _sources(entry: str, data: Path) -> list[str]:
     if not paths:
         raise UwcqlError(f"No dataset matches {path}. Paths start from --data, or else from the working folder.")
     return sorted(os.path.abspath(path) for path in paths)  # noqa: PTH100 (a link keeps its own name)
+
+
+def _is_dataset(path: Path) -> bool:
+    """Hidden files are not: macOS leaves a `._log.csv` beside `log.csv` on other systems' disks."""
+    if path.is_dir():
+        return bool(data_folder(path))
+    return path.name.lower().endswith(DATASET_FILES) and not path.name.startswith(".")
 
 
 def _labels(sources: set[str]) -> dict[str, str]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import NamedTuple
 
+from uwcql.evaluator.digits import number, number_format
 from uwcql.protos.files import staged
 from uwcql.trainer.sweeps.job import Job, Result
 
@@ -45,7 +46,7 @@ def write_csv(outcomes: list[Outcome], path: Path) -> None:
         writer.writerow(["dataset", "algorithm", "seed", "steps", *_MEASURES, "failure"])
         for job, result, failure in outcomes:
             values = [getattr(result, name, None) for name in _MEASURES]
-            numbers = [value if value is None else f"{value:.6g}" for value in values]
+            numbers = [value if value is None else f"{value:.12g}" for value in values]
             row = [_inert(job.dataset), job.algorithm, job.seed, job.settings["steps"], *numbers, _inert(failure)]
             writer.writerow(row)
 
@@ -55,11 +56,12 @@ def write_markdown(outcomes: list[Outcome], path: Path) -> str:
     rows = [["dataset", "its own score", *map(_escaped, algorithms)], ["---"] * (2 + len(algorithms))]
     for dataset, row in cells.items():
         label, own = _escaped(dataset), ""
+        gap = _width([fmean(values) for results in row.values() if (values := _values(results))])
         if results := finished(row):
-            unscored = results[0].dataset_score is None
-            label += " (returns)" * unscored
-            own = f"{results[0].dataset_return if unscored else results[0].dataset_score:.1f}"
-        rows.append([label, own, *(_cell(row.get(name, [])) for name in algorithms)])
+            score = results[0].dataset_score
+            label += " (returns)" * (score is None)
+            own = number(results[0].dataset_return if score is None else score, gap)
+        rows.append([label, own, *(_cell(row.get(name, []), gap) for name in algorithms)])
     rows += _mean_rows(cells, algorithms)
     columns = [[outcome for outcome in outcomes if outcome.job.algorithm == name] for name in algorithms]
     times = ([result.seconds for _, result, _ in column if result] for column in columns)
@@ -92,12 +94,25 @@ def _mean_rows(cells: Cells, algorithms: list[str]) -> Iterator[list[str]]:
             yield [f"mean of {which}", own, *means]
 
 
-def _cell(results: list[Result | None]) -> str:
-    values = [result.mean_return if result.score is None else result.score for result in results if result]
-    if not values:
+def _values(results: list[Result | None]) -> list[float]:
+    return [result.mean_return if result.score is None else result.score for result in results if result]
+
+
+def _width(values: list[float]) -> float:
+    return max(values, default=0) - min(values, default=0)
+
+
+def _cell(results: list[Result | None], gap: float) -> str:
+    """A single seed has no deviation to set its digits, so the `gap` between its row's best and worst does."""
+    if not (values := _values(results)):
         return "failed" if results else ""
-    spread = f" ± {stdev(values):.1f}" if len(values) > 1 else ""
-    return f"{fmean(values):.1f}{spread}" + (f" ({failed} failed)" if (failed := len(results) - len(values)) else "")
+    mean = fmean(values)
+    if len(values) > 1:
+        form = number_format(mean, stdev(values))
+        text = f"{mean:{form}} ± {stdev(values):{form}}"
+    else:
+        text = number(mean, min(gap, abs(mean)))
+    return text + (f" ({failed} failed)" if (failed := len(results) - len(values)) else "")
 
 
 def _scores(results: list[Result | None]) -> list[float | None]:
@@ -108,7 +123,7 @@ def _mean(scores_by_dataset: list[list[float | None]]) -> str:
     """Empty if any score is missing, since leaving it out would flatter the rest."""
     if not all(scores and None not in scores for scores in scores_by_dataset):
         return ""
-    return f"{fmean(fmean(score or 0 for score in scores) for scores in scores_by_dataset):.1f}"
+    return number(fmean(fmean(score or 0 for score in scores) for scores in scores_by_dataset))
 
 
 def _inert(text: str) -> str:
