@@ -31,7 +31,8 @@ class Captured(Generic[Kind, Result]):
             return self._warm_up(kind)
         if kind not in self._graphs:
             graph = torch.cuda.CUDAGraph()
-            graph.register_generator_state(self._generator)
+            if torch.__version__ < "2.14":  # later ones find the generator themselves, and warn of this call
+                graph.register_generator_state(self._generator)
             with torch.cuda.graph(graph, stream=self._stream):
                 self._graphs[kind] = graph, self._update(kind)
         graph, result = self._graphs[kind]

@@ -6,8 +6,8 @@ from typing import Literal
 
 import torch
 
-from uwcql.protos.errors import UwcqlError
 from uwcql.trainer.config import TrainConfig
+from uwcql.trainer.gpus import choose_device
 
 # An update's products are small, so more threads gain little, and all of them stall when one loses its core.
 MAX_AUTOMATIC_THREADS = 2
@@ -16,11 +16,7 @@ AUTOMATIC = {"device": "auto", "precision": "auto", "threads": 0}
 
 def resolve_hardware(config: TrainConfig) -> TrainConfig:
     """Replace each automatic setting by its value on this machine."""
-    device = config.device
-    if device == "auto":
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-    if device == "cuda" and not torch.cuda.is_available():
-        raise UwcqlError("The device is cuda, but torch finds no CUDA GPU here. Use --device cpu.")
+    device = choose_device(config.device)
     precision = config.precision
     if precision == "auto":
         precision = cpu_precision() if device == "cpu" else "float32"

@@ -2,17 +2,17 @@
 
 import logging
 import subprocess
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 
 from uwcql.protos import defaults
 from uwcql.protos.errors import UwcqlError, first_line
 from uwcql.trainer.sweeps import worker
 from uwcql.trainer.sweeps.job import Job
+from uwcql.trainer.sweeps.placement import Placement, cores, python_command
 
 logger = logging.getLogger(__name__)
 
@@ -20,19 +20,26 @@ Submit = Callable[[Job], Future[None]]
 
 
 @contextmanager
-def local_processes(count: int) -> Iterator[Submit]:
-    """A process for each job. In a shared pool, one process that is killed would fail every job."""
+def local_processes(workers: int | None, gpus: list[str]) -> Iterator[Submit]:
+    """A process for each job. In a shared pool, one process that is killed would fail every job.
+
+    Without `workers`, each of the `gpus` takes one job at a time, and so does each core that no GPU's job needs.
+    """
     running: set[subprocess.Popen[str]] = set()
     starting, closing = threading.Lock(), threading.Event()
-    command = [sys.executable, "-P", "-m", worker.__name__]  # -P: the working folder must not shadow a module
+    command, placement = python_command(worker.__name__), Placement(gpus)
 
     def run(job: Job) -> None:
+        with placement.environment(job) as environment:
+            run_process(job, environment)
+
+    def run_process(job: Job, environment: dict[str, str]) -> None:
         with starting:
             if closing.is_set():
                 return
             process = subprocess.Popen(
                 command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE,
-                encoding="utf-8", errors="replace",
+                encoding="utf-8", errors="replace", env=environment,
             )  # fmt: skip
             running.add(process)
         complaints = process.communicate(job.model_dump_json())[1].splitlines()
@@ -43,9 +50,12 @@ def local_processes(count: int) -> Iterator[Submit]:
         if process.returncode:
             raise UwcqlError(complaints[-1] if complaints else f"Its process ended with status {process.returncode}.")
 
-    with ThreadPoolExecutor(count) as threads:
+    with ExitStack() as stack:
+        on_cpu = on_gpu = stack.enter_context(ThreadPoolExecutor(workers or max(cores() - len(gpus), 1)))
+        if gpus and not workers:
+            on_gpu = stack.enter_context(ThreadPoolExecutor(len(gpus)))
         try:
-            yield lambda job: threads.submit(run, job)
+            yield lambda job: (on_gpu if placement.takes_gpu(job) else on_cpu).submit(run, job)
         finally:
             with starting:
                 closing.set()

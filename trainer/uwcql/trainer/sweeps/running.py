@@ -1,18 +1,20 @@
 """`sweep`: runs the jobs of a plan that have no result yet, and reports on all."""
 
 import logging
-import os
 from concurrent.futures import as_completed
 from dataclasses import dataclass
 from pathlib import Path
 
+from uwcql.evaluator.digits import margin, number
 from uwcql.evaluator.environments import import_environment
+from uwcql.evaluator.statistics import confidence_interval
 from uwcql.protos import defaults
 from uwcql.protos.errors import UwcqlError, first_line
 from uwcql.protos.files import is_free
 from uwcql.trainer.sweeps.curves import write_curves
 from uwcql.trainer.sweeps.executors import Submit, dask_cluster, local_processes
 from uwcql.trainer.sweeps.job import Job
+from uwcql.trainer.sweeps.placement import gpus_for
 from uwcql.trainer.sweeps.plan import read_jobs
 from uwcql.trainer.sweeps.tables import Outcome, write_csv, write_markdown
 
@@ -56,7 +58,7 @@ def sweep(
     pending = [job for job in jobs if job.result() is None]
     logger.info("Runs: %d, of which %d are finished", len(jobs), len(jobs) - len(pending))
 
-    with dask_cluster(scheduler) if scheduler else local_processes(workers or _cores()) as submit:
+    with dask_cluster(scheduler) if scheduler else local_processes(workers, gpus_for(pending)) as submit:
         folder.mkdir(parents=True, exist_ok=True)
         (folder / MARKER).touch()
         failures = _run(pending, submit)
@@ -75,8 +77,9 @@ def _run(jobs: list[Job], submit: Submit) -> dict[Path, str]:
             job = futures[future]
             error = UwcqlError("The cluster cancelled it.") if future.cancelled() else future.exception()
             if result := job.result():
-                score = "" if result.score is None else f", score {result.score:.1f}"
-                news = f"return {result.mean_return:.1f}{score}, in {result.seconds:.0f} s"
+                score = "" if result.score is None else f", score {number(result.score)}"
+                mean = number(result.mean_return, margin(confidence_interval(result.returns)))
+                news = f"return {mean}{score}, in {result.seconds:.0f} s"
             else:
                 failures[job.folder] = first_line(error) if error else "Its worker does not share this folder."
                 news = f"failed. {failures[job.folder]}"
@@ -84,7 +87,3 @@ def _run(jobs: list[Job], submit: Submit) -> dict[Path, str]:
     except KeyboardInterrupt:
         raise KeyboardInterrupt("Stopped. The same command goes on from the last checkpoints.") from None
     return failures
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
