@@ -110,7 +110,9 @@ def sweep(
     ] = None,
     data: Annotated[Path, Option(help="The folder that the plan's dataset paths start from.")] = Path(),
     env: EnvOption = None,
-    workers: Annotated[int | None, Option(help="How many local runs at a time. Default: one for each core.")] = None,
+    workers: Annotated[
+        int | None, Option(help="How many local runs at a time. Default: one for each GPU, or else each core.")
+    ] = None,
     scheduler: Annotated[str | None, Option(metavar="HOST:PORT", help="Run on this Dask cluster.")] = None,
 ) -> None:
     """Train and score datasets x algorithms x seeds. Run it again to finish what is left."""

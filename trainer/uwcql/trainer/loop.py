@@ -1,5 +1,6 @@
 """The training loop: updates, with logging, evaluation, checkpoints and a watch for divergence."""
 
+import copy
 import logging
 import signal
 import sys
@@ -22,11 +23,12 @@ from uwcql.trainer.capture import Captured
 from uwcql.trainer.config import TrainConfig
 from uwcql.trainer.data.dataset import Dataset
 from uwcql.trainer.divergence import divergence
-from uwcql.trainer.hardware import keep_freed_memory
-from uwcql.trainer.learner import Learner
+from uwcql.trainer.hardware import MAX_AUTOMATIC_THREADS, keep_freed_memory, using_threads
+from uwcql.trainer.learner import Learner, Parts
 from uwcql.trainer.metrics_log import metrics_log
 from uwcql.trainer.replay import Replay
 from uwcql.trainer.run_folder import Checkpoint, RunFolder
+from uwcql.trainer.thread_choice import ThreadChoice
 
 logger = logging.getLogger(__name__)
 
@@ -72,13 +74,14 @@ class TrainingLoop:
             *(self._run.path, config.device, config.precision),
         )
         keep_freed_memory()
+        choice = self._thread_choice()
         started = time.monotonic() - self._seconds
         redraw_seconds = 0.2 if sys.stderr.isatty() else 20  # a log file needs few lines
         bar = tqdm(None, "train", config.steps, initial=self._step, unit="step", miniters=1, mininterval=redraw_seconds)
         with _deferred_signals() as stop, bar, metrics_log(self._run) as log:
             while self._step < config.steps:
                 self._step += 1
-                metrics = self._update(self._learner.prepare(self._step))
+                metrics = self._next_update(choice)
                 self._seconds = time.monotonic() - started
                 bar.update()
 
@@ -95,6 +98,33 @@ class TrainingLoop:
                     self._run.save(self.checkpoint())
                 if stopping and self._step < config.steps:
                     raise KeyboardInterrupt(f"Stopped and saved at step {self._step}. Go on with: {resume_command}")
+
+    def _next_update(self, choice: ThreadChoice | None) -> dict[str, Tensor]:
+        if choice and choice.threads != torch.get_num_threads():
+            torch.set_num_threads(choice.threads)
+        started = time.perf_counter()
+        metrics = self._update(self._learner.prepare(self._step))
+        if choice:
+            choice.count_update(time.perf_counter() - started)
+        return metrics
+
+    def _thread_choice(self) -> ThreadChoice | None:
+        """The count may follow the machine's load only if it changes no result, or a seed would not repeat."""
+        most = self._config.threads
+        if most == 1 or self._config.device != "cpu":
+            return None
+        alone, together = self._state_after_trial_update(1), self._state_after_trial_update(most)
+        if all(map(torch.equal, alone, together)):
+            return ThreadChoice(most)
+        return ThreadChoice(1) if most <= MAX_AUTOMATIC_THREADS else None  # more than that were asked for
+
+    def _state_after_trial_update(self, threads: int) -> list[Tensor]:
+        before = copy.deepcopy(self.checkpoint())
+        with using_threads(threads):
+            self._update(~Parts(0))
+        after = [tensor.clone() for tensor in self.checkpoint().tensors.values()]
+        self.restore(before)
+        return after
 
     def _is_due(self, interval: int) -> bool:
         return self._step % interval == 0 or self._step == self._config.steps
@@ -116,7 +146,8 @@ class TrainingLoop:
 
     def _evaluate(self, bar: tqdm) -> dict[str, float | None]:
         seeds = range(FIRST_EVALUATION_SEED, FIRST_EVALUATION_SEED + self._config.evaluation_episodes)
-        mean = float(np.mean(self._agent.returns(self._card.environment, seeds)))
+        with using_threads(1):  # a few rows at a time are too little to share out
+            mean = float(np.mean(self._agent.returns(self._card.environment, seeds)))
         score = normalized_score(mean, self._card.reference_returns)
         bar.set_postfix_str(
             f"return {digits.number(mean)}" + ("" if score is None else f", score {digits.number(score)}")
