@@ -21,6 +21,11 @@ def run_short_episodes(address, count):
         episode.act([ROW] * count), episode.act([ROW] * count)
 
 
+def slow_down(monkeypatch, wait):
+    write = recording.Recorder._write
+    monkeypatch.setattr(recording.Recorder, "_write", lambda *arguments: (wait(), write(*arguments))[1])
+
+
 def test_a_backlog_is_saved_within_the_grace_period(point_policy, monkeypatch):
     monkeypatch.setattr(recording, "LAST_SECONDS", 0)
     with PolicyServer(point_policy, port=0, metrics_port=0, record="seen") as server:
@@ -30,7 +35,7 @@ def test_a_backlog_is_saved_within_the_grace_period(point_policy, monkeypatch):
 
 def test_a_slow_disk_does_not_outlast_the_grace_period_and_the_loss_is_told(point_policy, monkeypatch, caplog):
     monkeypatch.setattr(recording, "LAST_SECONDS", 0.1)
-    monkeypatch.setattr(recording, "flush_to_disk", lambda _: time.sleep(0.2))
+    slow_down(monkeypatch, lambda: time.sleep(0.2))
     with PolicyServer(point_policy, port=0, metrics_port=0, record="seen", grace=0.5) as server:
         run_short_episodes(server.address, 500)  # which would take 100 s
     saved = len(list(Path("seen").iterdir()))
@@ -53,8 +58,7 @@ def test_short_episodes_keep_to_the_memory_limit(monkeypatch):
     disk, limit = threading.Event(), 2**20
     monkeypatch.setattr(recording, "MAX_WAITING_BYTES", limit)
     monkeypatch.setattr(recording, "LAST_SECONDS", 0)
-    monkeypatch.setattr(recording, "FILES_AT_A_TIME", 1)
-    monkeypatch.setattr(recording, "flush_to_disk", lambda _: disk.wait(60))
+    slow_down(monkeypatch, lambda: disk.wait(60))
     recorder, step = recording.Recorder(Path("seen"), ["a", "b"], 1), np.float32([1, 2, 3]).tobytes()
     recorder.save(step * 2, False)
     time.sleep(0.5)  # for the writer's imports

@@ -25,8 +25,8 @@ STEPS_PER_FILE = 5000
 MAX_WAITING_BYTES = 2**28
 # What Python needs to hold a waiting episode, beside its steps. For a short one that is most of its size.
 EPISODE_OVERHEAD_BYTES = 200
-# Files that are flushed one after another share the disk's slowest work.
-FILES_AT_A_TIME = 256
+# Flushing a file guards it against a power cut, and takes most of the time. With this many waiting, none is.
+BACKLOG = 256
 # What waiting episodes still get once the server's grace period is over.
 LAST_SECONDS = 3.0
 LOSS_LOGGED_EVERY_SECONDS = 60
@@ -98,14 +98,16 @@ class Recorder:
                 self._changed.wait_for(lambda: self._waiting or self._is_closed)
                 if self._is_closed:
                     return
-                episodes = list(itertools.islice(self._waiting, FILES_AT_A_TIME))
+                episodes = list(itertools.islice(self._waiting, BACKLOG))
             saved = 0
             try:
                 with scratch_folder(self._folder) as scratch:
-                    for path in [self._write(episode, scratch) for episode in episodes]:
+                    for episode in episodes:
                         if self._is_closed:
                             return
-                        flush_to_disk(path)
+                        path = self._write(episode, scratch)
+                        if len(self._waiting) < BACKLOG:
+                            flush_to_disk(path)
                         path.replace(self._folder / path.name)
                         saved += 1
                         self._take_oldest()
