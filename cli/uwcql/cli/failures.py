@@ -7,7 +7,8 @@ from typing import NoReturn
 
 import typer
 
-from uwcql.protos.errors import UwcqlError
+from uwcql.protos.errors import UwcqlError, first_line
+from uwcql.protos.memory import lack_of_memory
 
 INTERRUPTED = 130
 
@@ -17,16 +18,24 @@ def explained(extra: str | None = None) -> Iterator[None]:
     """Wraps a command that needs the packages of `extra`."""
     try:
         yield
-    except UwcqlError as error:
-        _exit(f"Error: {error}")
-    except OSError as error:
-        _exit(f"Error: {error.filename}: {error.strerror}." if error.filename else f"Error: {error}")
-    except ModuleNotFoundError as error:
-        if extra is None:
-            raise
-        _exit(f'Error: this command needs {error.name}. Install it with: pip install "uwcql[{extra}]"')
+    except Exception as error:
+        if message := _explanation(error, extra):
+            _exit(f"Error: {message}")
+        raise
     except KeyboardInterrupt as interruption:
         _exit(str(interruption) or "Stopped.", INTERRUPTED)
+
+
+def _explanation(error: Exception, extra: str | None) -> str | None:
+    if cause := lack_of_memory(error):  # first, because a reader may have blamed its file
+        return f"out of memory ({first_line(cause)}). Free some, or use less data or a smaller batch."
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}."
+    if isinstance(error, UwcqlError | OSError):
+        return str(error) or type(error).__name__
+    if isinstance(error, ModuleNotFoundError) and extra:
+        return f'this command needs {error.name}. Install it with: pip install "uwcql[{extra}]"'
+    return None
 
 
 def _exit(message: str, status: int = 1) -> NoReturn:
