@@ -14,6 +14,7 @@ import numpy as np
 from gymnasium import spaces
 
 from uwcql.protos.errors import UwcqlError, first_line
+from uwcql.protos.memory import unless_out_of_memory
 from uwcql.protos.policy_pb2 import Environment, ModelCard, ObservationField, ReferenceReturns
 from uwcql.protos.tensors import Floats
 
@@ -30,8 +31,8 @@ D4RL_REFERENCES = {
     "Hopper": (-20.272305, 3234.3),
     "Walker2d": (1.629008, 4592.3),
 }
-# A word, or the name of a model that ships with Gymnasium; never a path or a module.
-_PLAIN_TEXT = re.compile(r"[\w-]*(\.xml)?")
+# Words, or the name of a model that ships with Gymnasium; never a path or a module.
+_PLAIN_TEXT = re.compile(r"[\w -]*|[\w-]*\.xml")
 
 
 def task_name(env_id: str) -> str:
@@ -100,11 +101,12 @@ def make_environment(environment: Environment, **own_options: Any) -> Env:
         with warnings.catch_warnings(action="ignore"):  # D4RL data needs v4, which Gymnasium calls out of date
             return gym.make(spec.id, max_episode_steps=limit, disable_env_checker=True, **options | own_options)
     except Exception as error:  # an environment's constructor can raise anything
+        unless_out_of_memory(error)
         raise UwcqlError(f"Cannot make the environment {environment.id}: {first_line(error)}") from error
 
 
 def is_plain(value: Any) -> bool:
-    """Whether JSON data holds only numbers and single words."""
+    """Whether JSON data holds only numbers and plain words."""
     if isinstance(value, list | dict):
         return all(map(is_plain, value.values() if isinstance(value, dict) else value))
     return not isinstance(value, str) or bool(_PLAIN_TEXT.fullmatch(value))
