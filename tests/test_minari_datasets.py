@@ -14,12 +14,15 @@ import pytest
 from gymnasium import spaces
 from helpers import QUICK, DictPoint, Point, uwcql, write_settings
 from minari.data_collector import EpisodeBuffer
+from minari.namespace import list_local_namespaces
 from numpy.testing import assert_allclose, assert_array_equal
 
 from uwcql.evaluator import evaluate
+from uwcql.evaluator.environments import is_plain, make_environment
 from uwcql.protos.errors import UwcqlError
 from uwcql.serving import LocalPolicy
 from uwcql.trainer import collect, export, load_dataset, train
+from uwcql.trainer.data import collecting
 from uwcql.trainer.data.loading import describe
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:minari")  # it asks for an author and a description
@@ -110,6 +113,25 @@ def test_the_environment_keeps_its_options_and_references():
     assert (card.reference_returns.random, card.reference_returns.expert) == (-5, 5)
 
 
+class Kitchen(Point):
+    def __init__(self, tasks=()):
+        self.tasks = tasks
+
+
+gym.register("Kitchen-v0", f"{__name__}:Kitchen", max_episode_steps=20)
+
+
+def test_options_may_have_spaces():
+    create(env=gym.make("Kitchen-v0", tasks=["kettle", "light switch"]))
+    with make_environment(load_dataset("toy/point-v0").environment) as env:
+        assert env.unwrapped.tasks == ["kettle", "light switch"]
+
+
+@pytest.mark.parametrize("text", ["my robots/arm.xml", "my arm.xml", "os:system x", "import os; 1", "a b.c", "a\nb"])
+def test_options_with_spaces_still_name_no_file_or_code(text):
+    assert not is_plain({"tasks": [text]})
+
+
 def test_unbounded_actions_take_their_bounds_from_the_data():
     create(action_space=spaces.Box(0, np.inf, (1,)))
     card = describe(load_dataset("toy/point-v0"))
@@ -178,6 +200,21 @@ def test_collected_episodes_replay_in_the_environment_that_minari_recovers():
             assert (reward, terminated) == (recorded.rewards[step], recorded.terminations[step])
 
 
+def test_minari_lists_what_is_collected_under_its_root(root, monkeypatch):
+    monkeypatch.setattr(collecting, "BUILTIN_EPISODES", 1)
+    load_dataset()
+    collect("random", root / "team/a/dict_point-v1", env="DictPoint-v0", episodes=2)
+    assert list(minari.list_local_datasets()) == ["team/a/dict_point-v1", "uwcql/halfcheetah-medium-v0"]
+    assert list_local_namespaces() == ["team", "team/a", "uwcql"]
+    assert minari.load_dataset("team/a/dict_point-v1")[1].observations["a"]["b"].shape == (21, 2)
+    assert load_dataset("team/a/dict_point-v1").name == "team/a/dict_point-v1"
+
+
+def test_a_local_dataset_opens_by_any_name_that_minari_opens_it_by(root):
+    create().parent.rename(root / "unversioned")
+    assert len(load_dataset("unversioned/").rewards) == minari.load_dataset("unversioned/").total_steps
+
+
 def test_collecting_from_a_policy(point_policy):
     exact, noisy, again = (
         load_dataset(collect(point_policy, name, episodes=3, noise=noise))
@@ -201,6 +238,7 @@ def hub(root):
     class Hub(BaseHTTPRequestHandler):
         def do_HEAD(self):
             path = unquote(urlsplit(self.path).path)
+            server.asked.append(path)
             if "/tree/" in path:
                 listing = [
                     {"type": "file", "path": name, "size": len(body), "oid": commit} for name, body in files.items()
@@ -222,7 +260,7 @@ def hub(root):
             self.wfile.write(self.do_HEAD())
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.refuses = False
+        server.refuses, server.asked = False, []
         server.env = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HUB_OFFLINE": "0"}
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
@@ -238,3 +276,18 @@ def test_a_missing_dataset_is_downloaded_whole_or_not_at_all(hub, root):
     hub.refuses = False
     uwcql("train", "toy/point-v0", *arguments, env=hub.env)
     assert minari.load_dataset("toy/point-v0").total_steps == 5
+
+
+def test_an_id_may_name_its_remote(hub, root):
+    def transitions(source):
+        return json.loads(uwcql("inspect", source, "--json", env=hub.env).stdout)["transitions"]
+
+    create([episode(0, 9, falls=True)])
+    assert (transitions("hf://farama-minari/toy/point-v0"), hub.asked) == (9, [])
+    assert transitions("hf://some.one/toy/point-v0") == 5
+    assert all("/some.one/toy" in path for path in hub.asked if "/datasets/" in path)
+    # With no network now, and without taking the place of the other dataset of that id.
+    assert [len(load_dataset(f"{remote}toy/point-v0").rewards) for remote in ("hf://some.one/", "")] == [5, 9]
+    for source in ("hf://../toy/point-v0", "hf://some.one/../point-v0", "ftp://some.one/toy/point-v0"):
+        with pytest.raises(UwcqlError, match="not a Minari id"):
+            load_dataset(source)

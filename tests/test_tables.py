@@ -18,6 +18,8 @@ from uwcql.serving import LocalPolicy
 from uwcql.trainer import calibrate, export, load_dataset, train
 from uwcql.trainer.data import csv_file, dataset
 from uwcql.trainer.data.dataset import STEP_ARRAYS
+from uwcql.trainer.data.loading import load_for_policy
+from uwcql.trainer.run_folder import RunFolder
 
 CLEAN = """\
 episode,obs_0,obs_1,action_0,reward,terminated,truncated
@@ -108,7 +110,67 @@ def test_columns_are_ordered_by_number_or_else_as_written_or_asked():
     assert (numbered.observations.tolist(), numbered.next_observations.tolist()) == ([[9, 10]], [[9.5, 10.5]])
     text = "obs_x,obs_vx,Tilt [°],action,reward\n1,2,3,0.5,1\n1,2,3,0.5,1"
     assert load(text).observation_names == ("obs_x", "obs_vx")
-    assert load(text, observations=["tilt [°]", "obs_*"]).observation_names == ("Tilt [°]", "obs_x", "obs_vx")
+    assert load(text, observations=["tilt [°]", "obs_vx", "obs_x"]).observation_names == ("Tilt [°]", "obs_vx", "obs_x")
+    assert load(text, observations=["tilt [°]", "obs_*"]).observation_names == ("obs_x", "obs_vx", "Tilt [°]")
+
+
+PATTERNED = "a_1,b_1,u,v,p,q,reward\n1,10,0.1,0.2,2,20,1\n2,20,0.3,0.4,3,30,1\n"
+PATTERNS = {"obs": ["b_*", "a_*"], "action": ["v*", "u*"], "next_obs": ["q*", "p*"]}
+
+
+def test_patterns_keep_the_tables_order_and_their_pairs():
+    table = load(PATTERNED, **PATTERNS)
+    assert (table.observation_names, table.action_names) == (("a_1", "b_1"), ("u", "v"))
+    assert table.next_observations.tolist() == [[2, 20], [3, 30]]
+
+
+def test_a_policy_keeps_its_order_in_a_table_with_another():
+    wanted = load(PATTERNED, **PATTERNS)
+    run = train("log.csv", columns=PATTERNS, **QUICK | {"steps": 1})
+    Path("reversed.csv").write_text("\n".join(",".join(line.split(",")[::-1]) for line in PATTERNED.splitlines()))
+    for columns in (None, PATTERNS):
+        assert_same(load_for_policy("reversed.csv", RunFolder(run).card(), columns), wanted)
+    assert train("reversed.csv", out=run, resume=True) == run
+
+
+def without_episodes(text):
+    return "\n".join(line.partition(",")[2] for line in text.splitlines())
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CLEAN + "Total,24.5,91,1.5,28.5,1,1",
+        CLEAN + "\nGrand Total:,,,,28.5,,\nAVERAGE,3.5,13,0.21,4.07,0.14,0.14\nMax,6.5,16,0.75,7,1,1\n",
+        CLEAN + "合計,24.5,91,1.5,28.5,1,1",
+        CLEAN + "28,24.5,91,1.5,28.5,1,1",
+        CLEAN.replace("\n2,2.5", "\n1 Total,2,21,1,3.5,1,0\n2,2.5") + "10 Total,,,,13,,",
+        without_episodes(CLEAN + ",24.5,91,1.5,28.5,1,1"),
+        without_episodes(CLEAN + ",,,,28.5,,"),
+        without_episodes(CLEAN + ",Sum,91,1.5,28.5,1,1"),
+        "\n".join(f"09:00,{line}" for line in without_episodes(CLEAN).splitlines()).replace("09:00", "time", 1)
+        + "\nMean,3.5,13,0.21,4.07,0,0",
+    ],
+)
+def test_rows_of_totals_are_no_steps(text, caplog):
+    caplog.set_level("INFO")
+    assert_same(load(text), load(CLEAN))
+    assert caplog.text.count("which sums up other rows") == 1
+
+
+def test_totals_are_found_across_blocks_and_in_parquet(monkeypatch):
+    monkeypatch.setattr(csv_file, "BLOCK_BYTES", 100)
+    assert len(load("obs,action,reward\n" + "1,0.5,2\n" * 1500 + "1500,750,3000\nMean,0.5,2").rewards) == 1499
+    columns = {"obs": [1, 2, 6, 3], "action": [0.1, 0.2, 0.6, 0.3], "reward": [1] * 4, "index": [*"012", "mean"]}
+    pyarrow.parquet.write_table(pa.table(columns), "log.parquet", row_group_size=1)
+    assert load_dataset("log.parquet").episode_returns.tolist() == [3]
+
+
+def test_steps_that_only_resemble_totals_stay():
+    for label in ("Total", "max"):
+        assert len(load(CLEAN.replace("\n10,", f"\n{label},")).rewards) == 5
+    assert len(load("mode,obs,action,reward\nmax,1,0.5,1\nauto,2,0.6,1\nmax,3,0.7,1").rewards) == 2
+    assert len(load("obs,action,reward\n1,0.5,0\n-1,-0.5,0\n0,0,0").rewards) == 2
 
 
 def test_odd_but_sound_tables():

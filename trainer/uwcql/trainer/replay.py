@@ -111,6 +111,8 @@ def _following_steps(dataset: Dataset) -> NDArray[np.uint8]:
     is_last = dataset.terminals.copy()
     is_last[dataset.episode_lengths.cumsum() - 1] = True
     is_last[:-1] |= (dataset.next_observations[:-1] != dataset.observations[1:]).any(axis=1)  # thinned or shuffled logs
+    if dataset.before_holes is not None:  # a plant at rest looks the same on both sides of a hole
+        is_last |= dataset.before_holes
     ends = np.flatnonzero(is_last)
     following = np.repeat(ends, np.diff(ends, prepend=-1)) - np.arange(len(is_last))
     return following.clip(max=MAX_SPAN - 1).astype(np.uint8)

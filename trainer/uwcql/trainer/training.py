@@ -1,7 +1,9 @@
 """`train`: settles a run's settings and data, creates or reopens its folder, and runs the loop."""
 
+import glob
 import logging
 from collections.abc import Mapping
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -15,7 +17,7 @@ from uwcql.protos.errors import UwcqlError
 from uwcql.protos.policy_pb2 import ModelCard, TrainingSummary
 from uwcql.trainer.config import TrainConfig, parse_config, read_settings, validated
 from uwcql.trainer.data.dataset import Dataset
-from uwcql.trainer.data.loading import IN_MEMORY, Source, describe, load_dataset
+from uwcql.trainer.data.loading import IN_MEMORY, Source, describe, load_dataset, load_unfiltered, policy_columns
 from uwcql.trainer.detector.healthy import held_out_rows
 from uwcql.trainer.hardware import AUTOMATIC, resolve_hardware, using_threads
 from uwcql.trainer.loop import TrainingLoop
@@ -70,9 +72,11 @@ def _given_settings(
 def _start(run: RunFolder | None, config: TrainConfig, arrays: Source | None, typed_env: str | None) -> RunFolder:
     if run:
         run.check_free()
-    dataset = _load(config, arrays)
+    dataset = load_dataset(_source(config, arrays), config.env, config.columns)
     card = describe(dataset, config.env, config.references)
     card.columns.update({role: "\n".join(names) for role, names in (config.columns or {}).items()})
+    if "next_obs" in card.columns:  # by name, so that they stay paired with the observations in any table
+        card.columns["next_obs"] = "\n".join(map(glob.escape, dataset.next_observation_names))
     card.format_version = POLICY_FORMAT_VERSION
     card.uwcql_version = version("uwcql")
     card.training.CopyFrom(TrainingSummary(algorithm=config.algo, preset=config.preset, seed=config.seed))
@@ -108,8 +112,7 @@ def _resume(run: RunFolder, given: dict[str, Any], arrays: Source | None, typed_
         checkpoint = run.checkpoint()
         if Path(asked.dataset).is_absolute() and not Path(asked.dataset).exists():
             raise UwcqlError(f"The run's data is no longer at {asked.dataset}. Name its new place as the dataset.")
-        dataset = _load(asked, arrays)
-        if dataset.summary().checksum != card.dataset.checksum:
+        if (dataset := _as_started_on(_source(asked, arrays), asked, card)) is None:
             raise UwcqlError(
                 f"{asked.dataset} is not the data that {run.path} was started on. Name that, or start a new run."
             )
@@ -133,10 +136,24 @@ def changed_settings(stored: TrainConfig, asked: TrainConfig) -> list[str]:
     ]
 
 
-def _load(config: TrainConfig, arrays: Source | None) -> Dataset:
+def _source(config: TrainConfig, arrays: Source | None) -> Source:
     if arrays is None and config.dataset == IN_MEMORY:
         raise UwcqlError("This run's data was given as arrays. Pass them to `train` again.")
-    return load_dataset(config.dataset if arrays is None else arrays, config.env, config.columns)
+    return config.dataset if arrays is None else arrays
+
+
+def _as_started_on(source: Source, config: TrainConfig, card: ModelCard) -> Dataset | None:
+    """A run's bounds, scales and held-out episodes fit only the very rows and columns that it began with."""
+    columns = policy_columns(source, card)
+    with suppress(UwcqlError):  # the second reading meets any fault again, unless it was that every step has a sentinel
+        if (dataset := load_dataset(source, config.env, columns)).summary().checksum == card.dataset.checksum:
+            return dataset
+        del dataset
+    dataset = load_unfiltered(source, config.env, columns)
+    if dataset.summary().checksum != card.dataset.checksum:
+        return None
+    logger.warning("This run began with those rows in, and must keep them. A new run would learn a better policy.")
+    return dataset
 
 
 def _for_training(dataset: Dataset, card: ModelCard, seed: int) -> Dataset:

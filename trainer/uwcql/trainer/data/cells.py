@@ -15,6 +15,8 @@ Doubles = NDArray[np.float64]
 Place = Callable[[int], str]
 
 _TRUE, _FALSE = pa.array(["true", "yes"]), pa.array(["false", "no"])
+# Less than this rounds to a finite float32, as does its greatest value in print, 3.4028235e38.
+_OVERFLOW = 2.0**128 - 2.0**103
 _GROUPED = r"^\s*[+-]?[1-9]\d{0,2}[.,]\d{3}\s*$"
 
 
@@ -40,7 +42,7 @@ class CellReader:
             raise UwcqlError(
                 f"the column {name} holds {cells.type}. uwcql needs one number in each cell, not lists or images."
             )
-        if (bad := np.flatnonzero(~(np.abs(values) <= np.finfo(np.float32).max))).size:
+        if (bad := np.flatnonzero(~(np.abs(values) < _OVERFLOW))).size:
             raise UwcqlError(
                 f"{place(int(bad[0]))}, column {name} has {values[bad[0]]}. Repair it, or end the episode before it."
             )

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from importlib import resources
 from pathlib import Path
 
@@ -20,11 +20,12 @@ from uwcql.evaluator.environments import (
 from uwcql.evaluator.evaluation import check_episodes, environment_for, open_policy
 from uwcql.evaluator.rollout import ChooseActions, roll_out
 from uwcql.protos import defaults
-from uwcql.protos.errors import UwcqlError
+from uwcql.protos.errors import UwcqlError, first_line
 from uwcql.protos.files import is_free
 from uwcql.protos.policy_pb2 import Environment, ReferenceReturns
 from uwcql.protos.tensors import Floats
-from uwcql.trainer.data.minari_folder import DATASET_ID, data_folder, local_folder, write_minari
+from uwcql.trainer.data.minari_folder import data_folder, write_minari
+from uwcql.trainer.data.minari_ids import id_of, local_folder, register_namespaces
 
 logger = logging.getLogger(__name__)
 
@@ -64,9 +65,7 @@ def collect(
             opened = stack.enter_context(open_policy(policy))
             environment, references = environment_for(opened.card, env)
             choose = _noisy_policy(opened, noise, rng)
-        name = "".join(letter if letter.isalnum() else "-" for letter in folder.resolve().name)
-        dataset_id = name if DATASET_ID.fullmatch(name) else f"{name}-v0"
-        _record(folder, dataset_id, environment, references, choose, Path(policy).name, episodes, rng)
+        _record(folder, id_of(folder), environment, references, choose, Path(policy).name, episodes, rng)
     return folder
 
 
@@ -132,5 +131,14 @@ def _record(
     # Far from the small seeds that evaluation uses, so that no policy is scored on a start that it was trained on.
     seeds = rng.integers(2**32, 2**62, episodes).tolist()
     trajectories = tqdm(roll_out(environment, seeds, choose), "collect", episodes, unit="episode", disable=None)
-    with make_environment(environment) as env:
-        write_minari(folder, dataset_id, env, trajectories, policy_name, references)
+    made = [path for path in (folder, *folder.parents) if not path.exists()]
+    try:
+        with make_environment(environment) as env:
+            write_minari(folder, dataset_id, env, trajectories, policy_name, references)
+    except OSError as error:
+        raise UwcqlError(f"Cannot write {folder}: {error.strerror or first_line(error)}. Nothing was kept.") from error
+    finally:
+        with suppress(OSError):  # only empty folders can be removed
+            for path in made:
+                path.rmdir()
+    register_namespaces(folder)

@@ -1,5 +1,6 @@
 """Which of a table's columns play which role."""
 
+import glob
 import logging
 import re
 from collections import Counter
@@ -53,14 +54,31 @@ def matching(header: Sequence[str], patterns: Sequence[str]) -> list[int]:
     for pattern in map(_key, patterns):
         matches = [index for index, name in enumerate(names) if name == pattern]
         matches = matches or [index for index, name in enumerate(names) if name and fnmatchcase(name, pattern)]
-        families = [re.sub(r"\d+", "0", names[index]) for index in matches]
-        by_number = sorted(
-            zip(families, matches, strict=True), key=lambda each: [*map(int, re.findall(r"\d+", names[each[1]]))]
-        )
-        members = {family: iter([index for kind, index in by_number if kind == family]) for family in set(families)}
-        matches = [next(members[family]) for family in families]
-        found += matches
+        found += _numbers_sorted(names, matches)
     return list(dict.fromkeys(found))
+
+
+def places_of(wanted: Sequence[str], header: Sequence[str]) -> list[int] | None:
+    """Where each wanted name is, if the header has just those names."""
+    keys, names = [*map(_key, wanted)], [*map(_key, header)]
+    return [*map(names.index, keys)] if sorted(keys) == sorted(names) else None
+
+
+def _numbers_sorted(names: Sequence[str], columns: list[int]) -> list[int]:
+    """Columns that differ only in a number trade places, so that `obs_10` follows `obs_9`."""
+    families = [re.sub(r"\d+", "0", names[index]) for index in columns]
+    by_number = sorted(
+        zip(families, columns, strict=True), key=lambda each: [*map(int, re.findall(r"\d+", names[each[1]]))]
+    )
+    members = {family: iter([index for kind, index in by_number if kind == family]) for family in set(families)}
+    return [next(members[family]) for family in families]
+
+
+def _in_policy_order(header: Sequence[str], patterns: Sequence[str], columns: list[int]) -> list[int]:
+    """A list that names each column is an order. With a pattern in it, the table gives the order."""
+    names = [_key(name) for name in header]
+    spelled_out = {spelling for index in columns for spelling in (names[index], glob.escape(names[index]))}
+    return columns if spelled_out.issuperset(map(_key, patterns)) else _numbers_sorted(names, sorted(columns))
 
 
 def assign_roles(header: Sequence[str], given: Mapping[str, list[str]]) -> dict[str, list[int]]:
@@ -89,6 +107,11 @@ def assign_roles(header: Sequence[str], given: Mapping[str, list[str]]) -> dict[
             )
     if roles["next_obs"] and len(roles["next_obs"]) != len(roles["obs"]):
         raise UwcqlError(f"it has {len(roles['obs'])} columns for obs, and {len(roles['next_obs'])} for next_obs.")
+    # Only now, because next observations that their names do not pair are paired in the order that they were given.
+    successors = dict(zip(roles["obs"], roles["next_obs"], strict=False))
+    for role in ("obs", "action"):
+        roles[role] = _in_policy_order(header, given.get(role, USUAL_NAMES[role]), roles[role])
+    roles["next_obs"] = [successors[index] for index in roles["obs"] if successors]
 
     unused = [name.strip() for index, name in enumerate(header) if index not in used and name.strip()]
     for role, pattern in _UNCLEAR.items():

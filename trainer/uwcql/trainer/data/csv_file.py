@@ -45,7 +45,7 @@ class CsvFile:
         self._header_line, self.separator, self.header = max(candidates, key=likeness)
 
     def batches(self, wanted: Sequence[int]) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
-        """The text of those columns, with each row's line number. Blank rows are left out."""
+        """The text of those columns and the bytes of the others, with each row's line. Blank rows are left out."""
         misfits: list[Any] = []
 
         def on_misfit(row: Any) -> str:
@@ -78,7 +78,8 @@ class CsvFile:
                 if pc.any(_is_blank(batch.column(0))).as_py():
                     filled = pc.invert(reduce(pc.and_, map(_is_blank, batch.columns)))
                     batch, lines = batch.filter(filled), lines[filled.to_numpy(zero_copy_only=False)]
-                yield pa.record_batch({names[index]: batch.column(index).cast(pa.string()) for index in wanted}), lines
+                columns = {names[index]: batch.column(index).cast(pa.string()) for index in wanted}
+                yield pa.record_batch(columns | {name: batch[name] for name in names if name not in columns}), lines
         except pa.ArrowInvalid as error:
             if misfits and "Expected" in str(error):
                 row = misfits[-1]

@@ -41,7 +41,13 @@ class Dataset:
     # A table's own names for its columns.
     observation_names: tuple[str, ...] = ()
     action_names: tuple[str, ...] = ()
+    next_observation_names: tuple[str, ...] = ()
     action_bounds: tuple[Floats, Floats] | None = None
+    # The steps whose successor was left out, if any was.
+    before_holes: Flags | None = None
+
+    def named_actions(self) -> Sequence[str]:
+        return self.action_names or [f"action_{index}" for index in range(self.actions.shape[1])]
 
     def whole_episodes(self) -> Flags:
         """False for fragments, whose returns say nothing: episodes cut off before half the usual length."""
@@ -55,8 +61,13 @@ class Dataset:
         ends = np.cumsum(self.episode_lengths)
         lengths = np.diff(np.concatenate([[0], np.cumsum(rows)])[ends], prepend=0)
         steps = {name: getattr(self, name)[rows] for name in STEP_ARRAYS}
+        before_holes = np.append(~rows[1:], False) | (False if self.before_holes is None else self.before_holes)
         return replace(
-            self, **steps, episode_lengths=lengths[lengths > 0], episode_returns=self.episode_returns[lengths > 0]
+            self,
+            **steps,
+            episode_lengths=lengths[lengths > 0],
+            episode_returns=self.episode_returns[lengths > 0],
+            before_holes=before_holes[rows],
         )
 
     def summary(self) -> DatasetSummary:

@@ -10,6 +10,7 @@ import numpy as np
 from uwcql.protos.errors import UwcqlError, first_line
 from uwcql.protos.tensors import Flags, Floats, as_floats
 from uwcql.trainer.data.dataset import ROUNDING, Dataset, check_finite, check_size
+from uwcql.trainer.data.log import Log
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +53,7 @@ def check_layout(stored: Mapping[str, Any]) -> None:
     check_size(stored["observations"].size + stored["actions"].size)
 
 
-def read_mapping(arrays: Mapping[str, Any], name: str, env_id: str | None) -> Dataset:
+def read_mapping(arrays: Mapping[str, Any], name: str, env_id: str | None) -> Log:
     """From arrays in memory, which are left as they are, or those of an open `.npz` file."""
     found = {}
     for ours, key in find_arrays(map(str, arrays)).items():
@@ -67,7 +68,7 @@ def read_mapping(arrays: Mapping[str, Any], name: str, env_id: str | None) -> Da
     return from_arrays(found, name, env_id)
 
 
-def from_arrays(stored: Mapping[str, np.ndarray], name: str, env_id: str | None, **details: Any) -> Dataset:
+def from_arrays(stored: Mapping[str, np.ndarray], name: str, env_id: str | None, **details: Any) -> Log:
     """`env_id` gives the time limit of data that does not mark its time limits. It may change `next_observations`."""
     check_layout(stored)
     _check_continuous(stored["actions"])
@@ -93,18 +94,18 @@ def from_arrays(stored: Mapping[str, np.ndarray], name: str, env_id: str | None,
     if not usable.any():
         raise UwcqlError("no step in it has a known next observation.")
 
-    rows = slice(None) if usable.all() else usable
-    return Dataset(
+    rows = Dataset(
         name=name,
-        observations=observations[rows],
-        actions=arrays["actions"][rows],
-        rewards=arrays["rewards"][rows],
-        next_observations=next_observations[rows],
-        terminals=terminals[rows],
-        episode_lengths=np.add.reduceat(usable, first_rows, dtype=np.int64),
+        observations=observations,
+        actions=arrays["actions"],
+        rewards=arrays["rewards"],
+        next_observations=next_observations,
+        terminals=terminals,
+        episode_lengths=last_rows + 1 - first_rows,
         episode_returns=np.add.reduceat(arrays["rewards"], first_rows, dtype=np.float64),
         **details,
     )
+    return Log(rows, usable)
 
 
 def _check_continuous(actions: np.ndarray) -> None:

@@ -1,8 +1,9 @@
-"""Readings so far out that one of them, a logged -99999 say, would drown a sensor's real variation."""
+"""Readings so far out that one of them, a spike of noise say, would drown a sensor's real variation."""
 
 import numpy as np
 
 from uwcql.protos.tensors import Flags, Floats
+from uwcql.trainer.data.sentinels import rows_with, sentinels_by_column
 
 # A reading is a glitch if it lies beyond the middle 98% of its column by this many times that range.
 GLITCH_RANGES = 5
@@ -18,10 +19,15 @@ def plausible_range(observations: Floats) -> tuple[Floats, Floats]:
 
 
 def sound_rows(observations: Floats, next_observations: Floats, allowance: Floats | float = 0) -> Flags:
-    """The transitions with a glitch at neither end. `allowance` widens each column's range."""
+    """The transitions with a glitch or a sentinel at neither end. `allowance` widens each column's range."""
     low, high = plausible_range(observations)
     low, high = low - allowance, high + allowance
+    sentinels = sentinels_by_column(observations, next_observations)
     sound: Flags = np.all(
-        [((low <= side) & (side <= high)).all(1) for side in (observations, next_observations)], axis=0
+        [
+            ((low <= side) & (side <= high)).all(1) & ~rows_with(side, sentinels)
+            for side in (observations, next_observations)
+        ],
+        axis=0,
     )
     return sound

@@ -10,16 +10,17 @@ import numpy as np
 from uwcql.evaluator.environments import D4RL_REFERENCES
 from uwcql.protos.errors import UwcqlError
 from uwcql.protos.policy_pb2 import Environment
-from uwcql.trainer.data.dataset import Dataset, check_finite, check_size
+from uwcql.trainer.data.dataset import check_finite, check_size
 from uwcql.trainer.data.flat_arrays import check_layout, find_arrays, from_arrays
 from uwcql.trainer.data.hdf5 import read_array
+from uwcql.trainer.data.log import Log
 
 _D4RL_NAME = re.compile(rf"({'|'.join(D4RL_REFERENCES)})[-_ ](random|medium|expert|mixed|full)", re.IGNORECASE)
 # D4RL's Ant has 84 more columns, of contact forces that its simulator left at zero.
 _ANT_V4_COLUMNS = 27
 
 
-def read_hdf5(path: Path, env_id: str | None) -> Dataset:
+def read_hdf5(path: Path, env_id: str | None) -> Log:
     with h5py.File(path, "r") as file:
         if "discrete_action" in file and read_array(file, "discrete_action"):
             raise UwcqlError("its discrete_action is true. uwcql needs continuous actions.")

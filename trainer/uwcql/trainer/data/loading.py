@@ -3,7 +3,9 @@
 import glob
 import logging
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,14 +22,16 @@ from uwcql.evaluator.environments import (
 from uwcql.protos import defaults
 from uwcql.protos.card import default_names
 from uwcql.protos.errors import UwcqlError, first_line
+from uwcql.protos.memory import lack_of_memory
 from uwcql.protos.policy_pb2 import ModelCard
 from uwcql.protos.tensors import Floats
-from uwcql.trainer.data import minari_folder, tables
+from uwcql.trainer.data import minari_folder, minari_ids, tables
 from uwcql.trainer.data.collecting import builtin_dataset
-from uwcql.trainer.data.columns import Columns, checked_columns
+from uwcql.trainer.data.columns import Columns, checked_columns, places_of
 from uwcql.trainer.data.dataset import Dataset, check_size
 from uwcql.trainer.data.flat_arrays import read_mapping
 from uwcql.trainer.data.hdf5_files import read_hdf5
+from uwcql.trainer.data.log import Log
 from uwcql.trainer.data.recordings import recorded_files
 
 logger = logging.getLogger(__name__)
@@ -45,25 +49,53 @@ def load_dataset(
     """Read a file, a Minari folder, a Minari id (downloaded if it is not here yet), a dict of arrays, or a data frame.
 
     `columns` maps a table's own names, as in `{"obs": ["angle", "speed_*"], "reward": "profit"}`.
+    Steps with a sentinel value, such as -9999, are left out.
     """
-    place = _locate(str(source)) if isinstance(source, str | Path) else source
-    source = source if isinstance(source, str | Path) else "the data"
+    dataset, left_out = load_and_report(source, env_id, columns)
+    if left_out:
+        logger.warning("%s", left_out)
+    return dataset
+
+
+def load_and_report(source: Source, env_id: str | None, columns: Columns | None) -> tuple[Dataset, str]:
+    """The dataset, and a sentence on the steps that were left out, if any were."""
+    place = _locate(source)
+    with _reading(source):
+        return _read(place, env_id, columns, keep_totals=False).sound_transitions()
+
+
+def load_unfiltered(source: Source, env_id: str | None, columns: Columns | None) -> Dataset:
+    """With its sentinels and rows of totals."""
+    place = _locate(source)
+    with _reading(source):
+        return _read(place, env_id, columns, keep_totals=True).transitions()
+
+
+@contextmanager
+def _reading(source: Source) -> Iterator[None]:
+    name = source if isinstance(source, str | Path) else "the data"
     try:
-        dataset = _read(place, env_id, checked_columns(columns or {}))
-        if columns and not dataset.observation_names:
-            raise UwcqlError("it is not a table, so it has no columns to name. Leave them out.")
-        return dataset
+        yield
     except UwcqlError as error:
-        raise UwcqlError(f"Cannot use {source}: {error}") from None
+        raise UwcqlError(f"Cannot use {name}: {error}") from None
     except Exception as error:  # on damaged files, Minari, h5py and Arrow raise errors of every kind
-        raise UwcqlError(f"Cannot read {source}, which may be damaged or cut short: {first_line(error)}") from error
+        if lack_of_memory(error):
+            raise MemoryError(f"Cannot read {name}: {first_line(error)}") from error
+        raise UwcqlError(f"Cannot read {name}, which may be damaged or cut short: {first_line(error)}") from error
 
 
-def _read(place: Any, env_id: str | None, columns: dict[str, list[str]]) -> Dataset:
+def _read(place: Any, env_id: str | None, columns: Columns | None, keep_totals: bool) -> Log:
+    log = _read_format(place, env_id, checked_columns(columns or {}), keep_totals)
+    if columns and not log.rows.observation_names:
+        raise UwcqlError("it is not a table, so it has no columns to name. Leave them out.")
+    return log
+
+
+def _read_format(place: Any, env_id: str | None, columns: dict[str, list[str]], keep_totals: bool) -> Log:
     if isinstance(place, Mapping):
         return read_mapping(place, IN_MEMORY, env_id)
     if not isinstance(place, Path):
-        return tables.read_frame(place, IN_MEMORY, env_id, columns)
+        return tables.read_frame(place, IN_MEMORY, env_id, columns, keep_totals)
     if folder := minari_folder.data_folder(place):
         return minari_folder.read_minari(folder)
     if place.is_dir():
@@ -78,25 +110,30 @@ def _read(place: Any, env_id: str | None, columns: dict[str, list[str]]) -> Data
         with np.load(place) as arrays:
             return read_mapping(arrays, place.stem, env_id)
     if place.suffix.lower() in (".parquet", ".pq"):
-        return tables.read_parquet(place, env_id, columns)
-    return tables.read_csv(place, env_id, columns)
+        return tables.read_parquet(place, env_id, columns, keep_totals)
+    return tables.read_csv(place, env_id, columns, keep_totals)
 
 
-def _locate(source: str) -> Path:
+def _locate(source: Source) -> Source:
+    if not isinstance(source, str | Path):
+        return source
     path = Path(source).expanduser()
     if path.name in (minari_folder.HDF5_FILE, "metadata.json") and minari_folder.data_folder(path.parent):
         return path.parent
     if path.exists():
         return path
-    if source == defaults.BUILTIN_DATASET:
+    name = str(source).rstrip("/")
+    folder = minari_ids.local_folder(name)
+    if minari_folder.data_folder(folder):  # Minari opens any name that it has here, even one with no version
+        return folder
+    if name == defaults.BUILTIN_DATASET:
         return builtin_dataset()
-    if not minari_folder.DATASET_ID.fullmatch(source):
+    if not minari_folder.DATASET_ID.fullmatch(name):
         raise UwcqlError(
             f"There is no file or folder {source}, and it is not a Minari id like mujoco/hopper/medium-v0."
         )
-    if not minari_folder.data_folder(minari_folder.local_folder(source)):
-        minari_folder.download(source)
-    return minari_folder.local_folder(source)
+    minari_ids.download(name)
+    return folder
 
 
 def describe(dataset: Dataset, env_id: str | None = None, references: tuple[float, float] | None = None) -> ModelCard:
@@ -134,22 +171,36 @@ def describe(dataset: Dataset, env_id: str | None = None, references: tuple[floa
 
 def load_for_policy(source: Source, card: ModelCard, columns: Columns | None = None) -> Dataset:
     """A table is read with the policy's own columns, in its order, unless `columns` says otherwise."""
-    if tables.is_table(source) and card.action_names:
-        trained = {role: names.split("\n") for role, names in card.columns.items()}
-        exact = {"obs": card.observation_names, "action": card.action_names}
-        columns = (
-            trained
-            | {role: [*map(glob.escape, names)] for role, names in exact.items()}
-            | checked_columns(columns or {})
-        )
-    dataset = load_dataset(source, card.environment.id or None, columns)
+    dataset = load_dataset(source, card.environment.id or None, policy_columns(source, card, columns))
     sizes = dataset.observations.shape[1], dataset.actions.shape[1]
     if sizes != (card.observation_size, card.action_size):
         raise UwcqlError(
             f"{dataset.name} has {sizes[0]} observations and {sizes[1]} actions, "
             f"but the policy has {card.observation_size} and {card.action_size}."
         )
+    patterned = {role for role, names in checked_columns(columns or {}).items() if "*" in "".join(names)}
+    # A pattern gives this table's order, which need not be that of the table that the policy learned from.
+    if "obs" in patterned and (order := places_of(card.observation_names, dataset.observation_names)):
+        dataset = replace(
+            dataset,
+            observations=dataset.observations.take(order, axis=1),
+            next_observations=dataset.next_observations.take(order, axis=1),
+            observation_names=tuple(card.observation_names),
+        )
+    if "action" in patterned and (order := places_of(card.action_names, dataset.action_names)):
+        dataset = replace(dataset, actions=dataset.actions.take(order, axis=1), action_names=tuple(card.action_names))
     return dataset
+
+
+def policy_columns(source: Source, card: ModelCard, columns: Columns | None = None) -> Columns | None:
+    """The card's names one by one, since patterns would take their order from the table."""
+    if not (tables.is_table(source) and card.action_names):
+        return columns
+    trained = {role: names.split("\n") for role, names in card.columns.items()}
+    exact = {"obs": card.observation_names, "action": card.action_names}
+    return (
+        trained | {role: [*map(glob.escape, names)] for role, names in exact.items()} | checked_columns(columns or {})
+    )
 
 
 def _served_bounds(actions: Floats, declared: tuple[Floats, Floats] | None) -> tuple[Floats, Floats]:

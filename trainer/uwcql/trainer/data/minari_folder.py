@@ -1,4 +1,4 @@
-"""Minari datasets: finding, downloading, reading and writing them."""
+"""Minari datasets: reading and writing their folders."""
 
 import dataclasses
 import json
@@ -14,25 +14,25 @@ import h5py
 import minari
 import numpy as np
 from gymnasium.vector.utils import concatenate, create_empty_array
-from minari.data_collector import EpisodeBuffer
+from minari.dataset.minari_dataset import DATASET_NAME_RE, NAMESPACE_RE, VERSION_RE
 from minari.dataset.minari_storage import MinariStorage
-from minari.storage import get_dataset_path
-from minari.storage.remotes import get_cloud_storage
 
 from uwcql.evaluator.environments import Env, action_bounds, is_plain, observation_layout
 from uwcql.evaluator.rollout import Trajectory
 from uwcql.protos.card import flatten_observation
-from uwcql.protos.errors import UwcqlError, first_line
+from uwcql.protos.errors import UwcqlError
 from uwcql.protos.files import staged
 from uwcql.protos.policy_pb2 import Environment, ObservationField, ReferenceReturns
 from uwcql.protos.tensors import Floats
-from uwcql.trainer.data.dataset import Dataset, check_finite, check_size, from_episodes
+from uwcql.trainer.data.dataset import check_finite, check_size, from_episodes
 from uwcql.trainer.data.hdf5 import read_array
+from uwcql.trainer.data.log import Log
 
 logger = logging.getLogger(__name__)
 
 HDF5_FILE = "main_data.hdf5"
-DATASET_ID = re.compile(r"([-\w]{2,}/)*[-\w]+-v\d+")
+# With or without a remote before it, as in hf://farama-minari/D4RL/door/human-v2.
+DATASET_ID = re.compile(rf"((?P<remote>(hf|gcp)://\w[-.\w]*)/)?{NAMESPACE_RE}?{DATASET_NAME_RE}{VERSION_RE}")
 # Wrappers that change neither observations, actions nor rewards.
 _PASSIVE_WRAPPERS = {"Monitor", "OrderEnforcing", "PassiveEnvChecker", "RecordEpisodeStatistics", "RecordVideo"}
 
@@ -42,29 +42,7 @@ def data_folder(folder: Path) -> Path | None:
     return next((path for path in (folder / "data", folder) if (path / "metadata.json").is_file()), None)
 
 
-def local_folder(dataset_id: str) -> Path:
-    """Where Minari keeps a dataset: under $MINARI_DATASETS_PATH, or else ~/.minari/datasets."""
-    return Path(get_dataset_path(dataset_id))
-
-
-def download(dataset_id: str) -> None:
-    logger.info("Downloading %s", dataset_id)
-    try:
-        # Minari's own function writes in place, so a broken download would later pass for the dataset.
-        with staged(local_folder(dataset_id)) as destination:
-            root = destination.with_name("download")
-            get_cloud_storage().download_dataset(dataset_id, root)
-            if not data_folder(root / dataset_id):
-                raise LookupError("the remote has no such dataset; `minari list remote` shows what it has")
-            (root / dataset_id).rename(destination)
-    except Exception as error:  # Minari passes on whatever its remote's library raises
-        raise UwcqlError(
-            f"{dataset_id} is not a file, a folder or a local Minari dataset, and downloading it failed: "
-            f"{first_line(error)}"
-        ) from error
-
-
-def read_minari(folder: Path) -> Dataset:
+def read_minari(folder: Path) -> Log:
     metadata = MinariStorage.read_raw_metadata(folder)
     if "observation_space" not in metadata or "action_space" not in metadata:
         # Minari would find them by importing and calling whatever the metadata names.
@@ -81,7 +59,7 @@ def read_minari(folder: Path) -> Dataset:
     ]
     if not episodes:
         raise UwcqlError("it has no steps.")
-    return from_episodes(
+    dataset = from_episodes(
         str(metadata.get("dataset_id", folder.resolve().parent.name)),
         *zip(*episodes, strict=True),
         environment=_environment(metadata.get("eval_env_spec") or metadata.get("env_spec")),
@@ -89,6 +67,7 @@ def read_minari(folder: Path) -> Dataset:
         observation_fields=tuple(fields),
         action_bounds=(low, high),
     )
+    return Log(dataset, np.ones_like(dataset.terminals))
 
 
 def _stored_episodes(storage: MinariStorage) -> Iterator[dict[str, Any]]:
@@ -167,21 +146,6 @@ def write_minari(
     folder: Path, dataset_id: str, env: Env, episodes: Iterable[Trajectory], policy: str, references: ReferenceReturns
 ) -> None:
     """Episodes are written as they come, so memory does not grow with their number."""
-
-    def buffers() -> Iterator[EpisodeBuffer]:
-        for episode in episodes:
-            steps = len(episode.rewards)
-            is_last = np.arange(steps) == steps - 1
-            stacked: Any = create_empty_array(env.observation_space, steps + 1)
-            yield EpisodeBuffer(
-                seed=episode.seed,
-                observations=concatenate(env.observation_space, episode.observations, stacked),
-                actions=np.array(episode.actions),
-                rewards=np.array(episode.rewards),
-                terminations=is_last & bool(episode.terminated),
-                truncations=is_last & bool(episode.truncated),
-            )
-
     metadata: dict[str, Any] = {"dataset_id": dataset_id, "minari_version": minari.__version__}
     metadata["algorithm_name"] = policy
     if references.expert > references.random:
@@ -191,5 +155,35 @@ def write_minari(
         spec = dataclasses.replace(spec, entry_point=f"{maker.__module__}:{getattr(maker, '__qualname__', '')}")
     with staged(folder / "data") as path:
         storage = MinariStorage.new(path, env.observation_space, env.action_space, spec)
-        storage.update_metadata(metadata)
-        storage.update_episodes(buffers())
+        lengths = []
+        # Minari lets HDF5 do the writing, which crashes the process if the disk is full. A Python file raises OSError.
+        with (path / HDF5_FILE).open("w+b") as stream, h5py.File(stream, "w", track_order=True) as file:
+            for number, episode in enumerate(episodes):
+                _write_episode(file.create_group(f"episode_{number}"), number, episode, env.observation_space)
+                lengths.append(len(episode.rewards))
+        sizes = {"total_episodes": len(lengths), "total_steps": sum(lengths), "dataset_size": storage.get_size()}
+        storage.update_metadata(metadata | sizes)
+
+
+def _write_episode(group: h5py.Group, number: int, episode: Trajectory, space: gym.Space[Any]) -> None:
+    steps = len(episode.rewards)
+    is_last = np.arange(steps) == steps - 1
+    stacked: Any = create_empty_array(space, steps + 1)
+    group.attrs.update(id=number, seed=episode.seed, total_steps=steps)
+    arrays = {
+        "observations": concatenate(space, episode.observations, stacked),
+        "actions": np.array(episode.actions),
+        "rewards": np.array(episode.rewards),
+        "terminations": is_last & bool(episode.terminated),
+        "truncations": is_last & bool(episode.truncated),
+    }
+    _write_entries(group, arrays)
+
+
+def _write_entries(group: h5py.Group, entries: dict[str, Any] | tuple[Any, ...]) -> None:
+    named = entries if isinstance(entries, dict) else {f"_index_{index}": part for index, part in enumerate(entries)}
+    for name, entry in named.items():
+        if isinstance(entry, dict | tuple):
+            _write_entries(group.create_group(name), entry)
+        else:
+            group[name] = entry

@@ -12,7 +12,7 @@ from uwcql.protos.tensors import Floats
 from uwcql.trainer.data.columns import Columns
 from uwcql.trainer.data.dataset import Dataset
 from uwcql.trainer.data.glitches import plausible_range
-from uwcql.trainer.data.loading import Source, describe, load_dataset
+from uwcql.trainer.data.loading import Source, describe, load_and_report
 
 FEW_TRANSITIONS = 5000
 _NAMED = 8
@@ -25,13 +25,12 @@ def summarize_dataset(
     references: tuple[float, float] | None = None,
 ) -> dict[str, Any]:
     env_id = import_environment(env) if env else None
-    dataset = load_dataset(source, env_id, columns)
+    dataset, left_out = load_and_report(source, env_id, columns)
     card = describe(dataset, env_id, references)
     whole = dataset.whole_episodes()
-    action_names = card.action_names or [f"action_{index}" for index in range(card.action_size)]
     ranges = {
         "observations": _ranges(dataset.observations, card.observation_names),
-        "actions": _ranges(dataset.actions, action_names),
+        "actions": _ranges(dataset.actions, dataset.named_actions()),
     }
     return {
         "kind": "dataset",
@@ -48,7 +47,7 @@ def summarize_dataset(
         "lengths": _spread(dataset.episode_lengths),
         "rewards": _spread(dataset.rewards),
         **ranges,
-        "warnings": list(_suspicions(dataset, card, ranges["observations"], ranges["actions"])),
+        "warnings": [*filter(None, [left_out]), *_suspicions(dataset, card, ranges["observations"], ranges["actions"])],
     }
 
 

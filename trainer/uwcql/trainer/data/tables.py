@@ -4,6 +4,7 @@ import logging
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -15,16 +16,18 @@ import pyarrow.parquet
 
 from uwcql.protos.errors import UwcqlError
 from uwcql.trainer.data.cells import CellReader, Place, check_filled
-from uwcql.trainer.data.columns import assign_roles
+from uwcql.trainer.data.columns import REQUIRED, assign_roles
 from uwcql.trainer.data.csv_file import CsvFile
-from uwcql.trainer.data.dataset import Dataset, check_size
+from uwcql.trainer.data.dataset import check_size
 from uwcql.trainer.data.flat_arrays import OTHER_NAMES, check_precision, from_arrays
+from uwcql.trainer.data.log import Log
+from uwcql.trainer.data.totals import Batch, Totals, holds_text
 
 logger = logging.getLogger(__name__)
 
 Given = Mapping[str, list[str]]
-# The wanted columns of some rows, and those rows' numbers.
-Batches = Iterable[tuple[pa.RecordBatch, np.ndarray]]
+# The wanted columns come first in each, and then any others that could label a row of totals.
+Batches = Iterable[Batch]
 _FLAGS = ("terminated", "truncated")
 
 
@@ -39,32 +42,32 @@ def is_table(source: object) -> bool:
     return path.is_file() and path.suffix.lower() not in (".npz", ".json") and not h5py.is_hdf5(path)
 
 
-def read_csv(path: Path, env_id: str | None, given: Given) -> Dataset:
+def read_csv(path: Path, env_id: str | None, given: Given, keep_totals: bool) -> Log:
     file = CsvFile(path, given)
     table = _Table(file.header, given, "line", CellReader("," if file.separator == ";" else "."))
-    return table.read(file.batches(table.wanted), path.name.split(".")[0] or path.name, env_id)
+    return table.read(file.batches(table.wanted), path.name.split(".")[0] or path.name, env_id, keep_totals)
 
 
-def read_parquet(path: Path, env_id: str | None, given: Given) -> Dataset:
+def read_parquet(path: Path, env_id: str | None, given: Given, keep_totals: bool) -> Log:
     with pyarrow.parquet.ParquetFile(path) as file:
         header = file.schema_arrow.names
         table = _Table(header, given, "row", CellReader())
         table.check_size(file.metadata.num_rows)
-        names = [header[index] for index in table.wanted]
-        return table.read(
-            _numbered(batch.select(names) for batch in file.iter_batches(columns=names)), path.stem, env_id
-        )
+        names = [header[index] for index in table.wanted_and_text(file.schema_arrow)]
+        batches = _numbered(batch.select(names) for batch in file.iter_batches(columns=names))
+        return table.read(batches, path.stem, env_id, keep_totals)
 
 
-def read_frame(frame: Frame, name: str, env_id: str | None, given: Given) -> Dataset:
+def read_frame(frame: Frame, name: str, env_id: str | None, given: Given, keep_totals: bool) -> Log:
     if not hasattr(frame, "__arrow_c_stream__"):
         raise UwcqlError(f"it is a {type(frame).__name__}. Give a path, a dict of arrays or a data frame.")
     reader = pa.RecordBatchReader.from_stream(frame)
     table = _Table(reader.schema.names, given, "row", CellReader())
-    return table.read(_numbered(batch.select(table.wanted) for batch in reader), name, env_id)
+    columns = table.wanted_and_text(reader.schema)
+    return table.read(_numbered(batch.select(columns) for batch in reader), name, env_id, keep_totals)
 
 
-def _numbered(batches: Iterable[pa.RecordBatch]) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
+def _numbered(batches: Iterable[pa.RecordBatch]) -> Iterator[Batch]:
     first = 0
     for batch in batches:
         yield batch, np.arange(first, first := first + len(batch))
@@ -76,12 +79,20 @@ class _Table:
         self._names = {role: tuple(header[index].strip() for index in indices) for role, indices in roles.items()}
         self.wanted = [index for indices in roles.values() for index in indices]
         self._row_word, self._cells = row_word, cells
+        by_column = [role for role, indices in roles.items() for _ in indices]
+        measured = [column for column, role in enumerate(by_column) if role in REQUIRED]
+        self._totals = Totals(measured, by_column.index("episode") if "episode" in roles else None, row_word)
+
+    def wanted_and_text(self, schema: pa.Schema) -> list[int]:
+        names = schema.names
+        text = [index for index, name in enumerate(names) if names.count(name) == 1 and holds_text(schema[index].type)]
+        return list(dict.fromkeys([*self.wanted, *text]))
 
     def check_size(self, rows: int) -> None:
         check_size(rows * (len(self._names["obs"]) + len(self._names["action"])))
 
-    def read(self, batches: Batches, name: str, env_id: str | None) -> Dataset:
-        parts = self._convert(batches)
+    def read(self, batches: Batches, name: str, env_id: str | None, keep_totals: bool) -> Log:
+        parts = self._convert(batches if keep_totals else self._totals.without(batches))
         numbers = np.concatenate(parts.pop("numbers"))
         episodes = _ranks(pa.chunked_array(parts.pop("episode"))) if "episode" in parts else None
         steps = np.concatenate(parts.pop("step")).ravel() if "step" in parts else None
@@ -99,9 +110,15 @@ class _Table:
             arrays["timeouts"] = self._ends(
                 episodes[rows], None if steps is None else steps[rows], numbers[rows], arrays
             )
-        return from_arrays(
-            arrays, name, env_id, observation_names=self._names["obs"], action_names=self._names["action"]
+        log = from_arrays(
+            arrays,
+            name,
+            env_id,
+            observation_names=self._names["obs"],
+            action_names=self._names["action"],
+            next_observation_names=self._names.get("next_obs", ()),
         )
+        return replace(log, reward_name=self._names["reward"][0])
 
     def _convert(self, batches: Batches) -> dict[str, list[Any]]:
         parts: defaultdict[str, list[Any]] = defaultdict(list)
@@ -111,13 +128,12 @@ class _Table:
                 continue
             self.check_size(rows := rows + len(batch))
             parts["numbers"].append(numbers)
-            columns, place = iter(batch.columns), self._place(numbers)
+            columns, place = enumerate(batch.columns), self._place(numbers)
             for role, names in self._names.items():
                 if role == "episode":
-                    parts[role].append(_labels(next(columns), names[0], place))
+                    parts[role].append(_labels(next(columns)[1], names[0], place))
                     continue
-                convert = self._cells.flags if role in _FLAGS else self._cells.numbers
-                values = np.stack([convert(next(columns), name, place) for name in names])
+                values = np.stack([self._numbers(*next(columns), role, name, place) for name in names])
                 if role == "obs":
                     extremes += [values.min(axis=1), values.max(axis=1)]
                 parts[role].append(values.T.astype(np.float64 if role == "step" else np.float32, order="C"))
@@ -126,6 +142,11 @@ class _Table:
         self._cells.finish()
         check_precision(np.array(extremes), self._names["obs"])
         return parts
+
+    def _numbers(self, column: int, cells: pa.Array, role: str, name: str, place: Place) -> np.ndarray:
+        values = (self._cells.flags if role in _FLAGS else self._cells.numbers)(cells, name, place)
+        self._totals.count(column, values)
+        return values
 
     def _place(self, numbers: np.ndarray) -> Place:
         return lambda index: f"{self._row_word} {numbers[index]}"

@@ -1,0 +1,98 @@
+"""What a reader found, and which of its rows can be learned from."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from uwcql.protos.card import default_names
+from uwcql.protos.errors import UwcqlError
+from uwcql.protos.tensors import Flags, Floats
+from uwcql.trainer.data.dataset import STEP_ARRAYS, Dataset
+from uwcql.trainer.data.sentinels import reward_sentinels, rows_with, sentinels_by_column
+
+_NAMED = 8
+
+
+@dataclass(frozen=True)
+class Log:
+    """Every row, even an episode's last one with no known successor, whose reward counts towards the return."""
+
+    rows: Dataset
+    usable: Flags
+    reward_name: str = "reward"
+
+    def transitions(self) -> Dataset:
+        """Sentinels and all."""
+        if self.usable.all():
+            return self.rows
+        steps = {name: getattr(self.rows, name)[self.usable] for name in STEP_ARRAYS}
+        return replace(self.rows, **steps, episode_lengths=_by_episode(self.usable, self.rows).astype(np.int64))
+
+    def sound_transitions(self) -> tuple[Dataset, str]:
+        """Those without sentinels, and a sentence on what was left out, if anything was."""
+        rows = self.rows
+        in_sensors = sentinels_by_column(rows.observations, rows.next_observations)
+        in_actions = sentinels_by_column(rows.actions)
+        in_rewards = reward_sentinels(rows.rewards, rows.terminals, rows.episode_lengths.cumsum() - 1)
+        if not (in_sensors or in_actions or in_rewards.size):
+            return self.transitions(), ""
+
+        findings = _listed([*self._findings(in_sensors, in_actions, in_rewards)])
+        unseen = rows_with(rows.next_observations, in_sensors)
+        spoiled = rows_with(rows.observations, in_sensors) | rows_with(rows.actions, in_actions)
+        spoiled |= np.isin(rows.rewards, in_rewards)
+        if 2 * (unseen & rows.terminals).sum() > rows.terminals.sum():
+            # Here a crash kills the sensor. The crashes must stay, and a terminal step needs no successor.
+            is_crash = (unseen & rows.terminals)[:, None]
+            rows = replace(rows, next_observations=np.where(is_crash, rows.observations, rows.next_observations))
+            unseen &= ~rows.terminals
+        spoiled |= unseen
+        kept = self.usable & ~spoiled
+        if not kept.any():
+            raise UwcqlError(f"every step in it has a sentinel value: {findings}. Leave out a column that is dead.")
+        rewards = _credible_rewards(rows, spoiled, np.isin(rows.rewards, in_rewards))
+        steps = f"{(self.usable & spoiled).sum():,} of {self.usable.sum():,} steps"
+        return (
+            replace(rows, episode_returns=_by_episode(rewards, rows)).select(kept),
+            f"Left out {steps} for sentinel values, which mark glitches: {findings}",
+        )
+
+    def _findings(
+        self, in_sensors: dict[int, Floats], in_actions: dict[int, Floats], in_rewards: Floats
+    ) -> Iterator[str]:
+        rows = self.rows
+        sensors = rows.observation_names or default_names(rows.observations.shape[1], rows.observation_fields)
+        for column, values in in_sensors.items():
+            now, after = rows.observations[:, column], rows.next_observations[:, column]
+            # Most readings come twice: as the end of one step, and as the start of the next.
+            is_new = (after != np.roll(now, -1)) & (after != now)
+            yield from _counted(sensors[column], values, np.append(now, after[is_new]))
+        for column, values in in_actions.items():
+            yield from _counted(rows.named_actions()[column], values, rows.actions[:, column])
+        yield from _counted(self.reward_name, in_rewards, rows.rewards)
+
+
+def _credible_rewards(rows: Dataset, glitchy: Flags, is_sentinel: Flags) -> Floats:
+    """A reward may have been computed from a sentinel. One that no sound step comes near counts as an average one."""
+    rewards = rows.rewards.astype(np.float64)
+    low, high = rewards[~glitchy].min(), rewards[~glitchy].max()
+    credible = ~is_sentinel & (low - (high - low) <= rewards) & (rewards <= high + (high - low))
+    ordinary = credible & ~rows.terminals
+    averages = _by_episode(np.where(ordinary, rewards, 0), rows) / _by_episode(ordinary, rows).clip(min=1)
+    return np.where(credible, rows.rewards, averages.astype(np.float32).repeat(rows.episode_lengths))
+
+
+def _by_episode(values: np.ndarray, rows: Dataset) -> NDArray[np.float64]:
+    return np.add.reduceat(values, rows.episode_lengths.cumsum() - rows.episode_lengths, dtype=np.float64)
+
+
+def _counted(name: str, sentinels: Floats, readings: Floats) -> Iterator[str]:
+    values, counts = np.unique(readings[np.isin(readings, sentinels)], return_counts=True)
+    for value, count in zip(values, counts, strict=True):
+        yield f"{name} has {value:.7g} in {count:,} row{'s' * int(count > 1)}"
+
+
+def _listed(findings: Sequence[str]) -> str:
+    return "; ".join(findings[:_NAMED]) + f"; and {len(findings) - _NAMED} more" * (len(findings) > _NAMED)
