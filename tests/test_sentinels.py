@@ -69,6 +69,23 @@ def test_just_the_steps_that_touch_a_sentinel_are_left_out(value, place, rows, s
     assert rows > 60 or len(dataset.episode_lengths) == 3
 
 
+@pytest.mark.parametrize(
+    ("rows", "values", "are_real"),
+    [
+        (60, [-8888], False),
+        (60, [12345.6], False),
+        (2000, [2e5, 1e6, -54321.5, -9999], False),
+        (2000, [300, 2000], True),
+    ],
+)
+def test_a_wild_action_sets_no_bound_whatever_it_looks_like(rows, values, are_real):
+    arrays = plant(rows)
+    arrays["actions"][3 : 3 + len(values), 0] = values
+    card = describe(load_dataset(arrays))
+    assert card.action_low[0] >= 10
+    assert card.action_high[0] == max(values) if are_real else card.action_high[0] <= 90
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning:minari")
 def test_every_format_leaves_it_out_and_says_so_once(caplog):
     arrays = plant()

@@ -10,7 +10,7 @@ from uwcql.protos.card import default_names
 from uwcql.protos.errors import UwcqlError
 from uwcql.protos.tensors import Flags, Floats
 from uwcql.trainer.data.dataset import STEP_ARRAYS, Dataset
-from uwcql.trainer.data.sentinels import reward_sentinels, rows_with, sentinels_by_column
+from uwcql.trainer.data.sentinels import action_sentinels, reward_sentinels, rows_with, sentinels_by_column
 
 _NAMED = 8
 
@@ -34,7 +34,7 @@ class Log:
         """Those without sentinels, and a sentence on what was left out, if anything was."""
         rows = self.rows
         in_sensors = sentinels_by_column(rows.observations, rows.next_observations)
-        in_actions = sentinels_by_column(rows.actions)
+        in_actions = action_sentinels(rows.actions)
         in_rewards = reward_sentinels(rows.rewards, rows.terminals, rows.episode_lengths.cumsum() - 1)
         if not (in_sensors or in_actions or in_rewards.size):
             return self.transitions(), ""

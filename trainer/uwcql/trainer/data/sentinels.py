@@ -23,6 +23,8 @@ LONE_RATIO, LONE_SIZE = 100, 1e4
 LONE_SIZE_UNSCALED = 1e9
 # In more rows than this share, a value that could be real is: a valve's usual opening, or a switch's "on".
 USUAL_SHARE, SECOND_LEVEL_SHARE = 0.5, 0.25
+# The rarest actions are glitches, whatever they look like, past a gap of this ratio in size, if at least this large.
+WILD_SHARE, WILD_RATIO, WILD_SIZE = 0.01, 50, 1000
 _SAMPLE_ROWS = 5000
 
 
@@ -38,6 +40,20 @@ def sentinels_by_column(*tables: Floats) -> dict[int, Floats]:
         if _apart(values, LONE_SIZE)[0].size
     }
     return {column: values for column, values in found.items() if values.size}
+
+
+def action_sentinels(actions: Floats) -> dict[int, Floats]:
+    """An actuator has a range, which a reading has not, and one value far outside it would set the policy's bounds."""
+    found = sentinels_by_column(actions)
+    for column in np.flatnonzero(np.maximum(actions.max(0), -actions.min(0)) >= WILD_SIZE).tolist():
+        known = found.get(column, np.empty(0, np.float32))
+        values = actions[:, column][~np.isin(actions[:, column], known)]
+        sizes = np.abs(values)
+        top = np.unique(sizes[sizes >= np.quantile(sizes, 1 - WILD_SHARE, method="lower")])
+        past_gap = top[1:][(top[:-1] > 0) & (top[1:] / WILD_RATIO >= top[:-1]) & (top[1:] >= WILD_SIZE)]
+        if past_gap.size:
+            found[column] = np.union1d(known, values[sizes >= past_gap[0]])
+    return found
 
 
 def reward_sentinels(rewards: Floats, terminals: Flags, last_rows: NDArray[np.int64]) -> Floats:
