@@ -33,3 +33,8 @@ MAX_OPEN_EPISODES = 4096
 MAX_LANES = 16_384
 MAX_SERVER_LANES = 262_144
 MAX_LARGE_REQUESTS = 64
+
+ACTOR_FILE = "actor.onnx"
+# The end of the name of a recording in which the alarm was on.
+ALARM_RECORDING = "-alarm.npz"
+SWEEP_MARKER = ".uwcql-sweep"

@@ -1,6 +1,7 @@
 """A run on disk. docs/formats.md describes its files."""
 
 import json
+import logging
 import os
 import shlex
 import time
@@ -23,8 +24,11 @@ from uwcql.protos.files import is_free, staged
 from uwcql.protos.policy_pb2 import ModelCard
 from uwcql.trainer.agent import Agent
 from uwcql.trainer.config import TrainConfig, parse_config, read_settings
+from uwcql.trainer.last_trained import is_of_a_sweep, last_trained, note_trained
 from uwcql.trainer.learner import Learner
 from uwcql.trainer.sample import Sample
+
+logger = logging.getLogger(__name__)
 
 RUN_FORMAT_VERSION = 1
 FORMAT_KEY = "format_version"
@@ -64,10 +68,21 @@ class RunFolder:
 
     @classmethod
     def newest(cls) -> Self:
-        checkpoints = list(Path(defaults.RUNS_FOLDER).glob(f"*/{CHECKPOINT}"))
-        if not checkpoints:
-            raise UwcqlError(f"There is no run under ./{defaults.RUNS_FOLDER}. Name one, or start with `uwcql train`.")
-        return cls(max(checkpoints, key=lambda path: path.stat().st_mtime_ns).parent)
+        """The one trained last, of those under ./runs and the last that was trained from the working folder."""
+        root = Path(defaults.RUNS_FOLDER)
+        checkpoints = sorted(root.glob(f"*/**/{CHECKPOINT}"), key=lambda path: -path.stat().st_mtime_ns)
+        folders = [path.parent for path in checkpoints if not is_of_a_sweep(path.parent)]
+        times = {folder: cls(folder)._saved_at() for folder in folders} | last_trained()
+        runs = [cls(folder) for folder in sorted(times, key=lambda folder: -times[folder])]
+        if not (newest := next((run for run in runs if run.exists()), None)):
+            raise UwcqlError(f"There is no run under ./{root}. Name one, or start with `uwcql train`.")
+        if newest != runs[0]:
+            gone = f"The run that was trained last, {runs[0].path}, is no longer there"
+            # One under ./runs was deleted or renamed. One elsewhere may be on a disk that is not mounted.
+            if not runs[0].path.resolve().is_relative_to(root.resolve()):
+                raise UwcqlError(f"{gone}. Name its new place, or another run, such as {newest.path}.")
+            logger.warning("%s, so the newest is %s.", gone, newest.path)
+        return newest
 
     def exists(self) -> bool:
         return (self.path / CHECKPOINT).is_file()
@@ -90,6 +105,7 @@ class RunFolder:
             raise UwcqlError(f"Another process is training in {self.path}.") from None
         with held:
             yield
+            note_trained(self.path)  # resuming a finished run saves nothing
 
     def create(self, config: TrainConfig, card: ModelCard, sample: Sample, first: Checkpoint) -> None:
         settings = {FORMAT_KEY: RUN_FORMAT_VERSION, **config.used_settings()}
@@ -132,9 +148,11 @@ class RunFolder:
         metadata = {
             "step": str(checkpoint.step),
             "seconds": str(checkpoint.seconds),
+            "saved_at": str(time.time()),
             "metrics_bytes": str((self.path / METRICS).stat().st_size),
         }
         self._write(CHECKPOINT, safetensors.torch.save(checkpoint.tensors, metadata))
+        note_trained(self.path)
 
     def log(self, record: Mapping[str, float | None]) -> None:
         with (self.path / METRICS).open("a", encoding="utf-8") as file:
@@ -146,7 +164,7 @@ class RunFolder:
     def rewind_log(self) -> None:
         """Drop what was logged after the checkpoint, since resuming logs it again."""
         with (self.path / METRICS).open("ab") as file:
-            kept = int(self._read_tensors(CHECKPOINT)[1]["metrics_bytes"])
+            kept = int(self._checkpoint_metadata()["metrics_bytes"])
             file.truncate(min(kept, file.seek(0, os.SEEK_END)))
 
     def mark_diverged(self, message: str) -> None:
@@ -160,9 +178,26 @@ class RunFolder:
         with staged(self.path / name) as path:
             path.write_bytes(content)
 
-    def _read_tensors(self, name: str) -> tuple[dict[str, Tensor], dict[str, str]]:
+    def _saved_at(self) -> float:
+        """Unlike the file's own time, it stays when a run is copied. The first release's runs count as the oldest."""
         try:
-            with safe_open(self.path / name, "pt") as file:
-                return {key: file.get_tensor(key) for key in file.keys()}, file.metadata()  # noqa: SIM118 (no dict)
+            return float(self._checkpoint_metadata().get("saved_at", 0))
+        except UwcqlError:
+            return (self.path / CHECKPOINT).stat().st_mtime
+
+    def _checkpoint_metadata(self) -> dict[str, str]:
+        with self._opened(CHECKPOINT) as file:
+            return file.metadata() or {}
+
+    def _read_tensors(self, name: str) -> tuple[dict[str, Tensor], dict[str, str]]:
+        with self._opened(name) as file:
+            return {key: file.get_tensor(key) for key in file.keys()}, file.metadata()  # noqa: SIM118 (no dict)
+
+    @contextmanager
+    def _opened(self, name: str) -> Iterator[Any]:
+        try:
+            # By default the tensors would keep the file mapped, and Windows refuses to replace such a file.
+            with safe_open(self.path / name, "pt", backend="pread") as file:
+                yield file
         except SafetensorError as error:
             raise UwcqlError(f"{self.path / name} is damaged: {first_line(error)}") from error
