@@ -102,14 +102,14 @@ def test_a_file_without_variance_is_not_written(point_run, monkeypatch):
 
 
 def test_a_file_that_differs_from_torch_is_not_written(point_run, monkeypatch):
-    convert = exporting._to_onnx
+    convert = exporting.trace_policy
 
     def convert_then_drift(policy, card):
         model = onnx.load_from_string(convert(policy, card).SerializeToString())
         policy.actor.output.bias += 0.1
         return model
 
-    monkeypatch.setattr(exporting, "_to_onnx", convert_then_drift)
+    monkeypatch.setattr(exporting, "trace_policy", convert_then_drift)
     with pytest.raises(UwcqlError, match="differs from torch"):
         export(point_run)
     assert not Path("policy.onnx").exists()

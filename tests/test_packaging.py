@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -10,9 +11,15 @@ import tomllib
 import zipfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 from helpers import QUICK, ROOT, free_port, running, serving, uwcql, write_settings
+from numpy.testing import assert_allclose
+from other_runtime import answers
 from packaging.requirements import Requirement
+from packaging.version import Version
+
+from uwcql.trainer import calibrate, export
 
 pytestmark = pytest.mark.install
 
@@ -106,6 +113,26 @@ def test_the_dockerfiles_commands_install_start_and_check_a_server(tmp_path, poi
         server.terminate()
         assert server.wait(timeout=30) == 0
     uwcql(command=health_check, env=env, status=1)
+
+
+def test_files_run_on_the_oldest_onnxruntime_that_the_manual_names():
+    """Or on the oldest since then that was built for this Python."""
+    manual, stored = (ROOT / "docs/formats.md").read_text(), ROOT / "tests/stored/version-1"
+    named = Version(re.search(r"^\| onnxruntime \| ([\d.]+)", manual, re.MULTILINE)[1])
+    run(sys.executable, "-m", "venv", "old")
+    offered = re.search("Available versions: (.*)", run("old/bin/pip", "index", "versions", "onnxruntime"))[1]
+    oldest = min(version for version in map(Version, offered.split(",")) if version >= named)
+    numpy = "numpy<2" if oldest < Version("1.19") else "numpy"
+    run("old/bin/pip", "install", "--no-compile", "--no-deps", f"onnxruntime=={oldest}", numpy)
+    for path in (
+        export(stored / "finished"),
+        export(stored / "finished", actor_only=True),
+        calibrate(stored / "policy.onnx", stored / "recording", "mended.onnx"),
+    ):
+        run("old/bin/python", "-I", ROOT / "tests/other_runtime.py", path, "answers.npz")
+        with np.load("answers.npz") as old:
+            for name, expected in answers(path).items():
+                assert_allclose(old[name], expected, rtol=1e-2, atol=1e-3, strict=True, err_msg=f"{path}: {name}")
 
 
 def test_every_dependency_is_pinned_within_its_range():

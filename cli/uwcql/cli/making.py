@@ -1,5 +1,8 @@
 """The commands that make data, runs and policy files."""
 
+import shlex
+import shutil
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -10,16 +13,24 @@ from uwcql.cli.failures import explained
 from uwcql.cli.options import ColumnOption, EnvOption, EpisodesOption, ReferencesOption, column_names
 from uwcql.protos import defaults
 
+DeviceOption = Annotated[str | None, Option(metavar="auto|cpu|cuda", help="Where to train.")]
+
 
 @explained("train")
-def demo(steps: Annotated[int, Option(help="How many updates to train for.")] = defaults.DEMO_STEPS) -> None:
+def demo(
+    steps: Annotated[int, Option(help="How many updates to train for.")] = defaults.DEMO_STEPS,
+    device: DeviceOption = None,
+) -> None:
     """Train, export, serve, evaluate and scrape, on the built-in dataset."""
     from uwcql.trainer.demo import run_demo
 
-    result = run_demo(steps)
+    result = run_demo(steps, device)
     print(f"\n{display.evaluation_report(result.evaluation)}\n")
     print(f"The plot of one such episode is {result.plot}\n")
     print(f"Scraped from the server's /metrics:\n{display.uncertainty_metrics(result.scraped_metrics)}\n")
+    # `make demo` runs this from an environment that the user's shell has not activated.
+    if not shutil.which("uwcql") and (script := Path(sys.prefix, "bin", "activate")).is_file():
+        print(f"First: source {shlex.quote(str(script))}")
     print(display.next_command("serve", result.policy_file))
 
 
@@ -39,7 +50,7 @@ def train(
     preset: Annotated[str | None, Option(metavar="paper", help="UWCQL with its paper's loss and settings.")] = None,
     steps: Annotated[int | None, Option(help="How many updates to make.")] = None,
     seed: Annotated[int | None, Option(help="Equal seeds give equal weights on one machine.")] = None,
-    device: Annotated[str | None, Option(metavar="auto|cpu|cuda", help="Where to train.")] = None,
+    device: DeviceOption = None,
     config: Annotated[Path | None, Option(help="A TOML file of settings; options override it.")] = None,
     resume: Annotated[bool, Option("--resume", help="Go on with --out, or with the newest run.")] = False,
 ) -> None:
@@ -56,31 +67,43 @@ def train(
 @explained("train")
 def export(
     run: Annotated[Path | None, Argument(help="A run folder. Default: the newest run.")] = None,
-    out: Annotated[Path, Option(help="The policy file to write.")] = Path(defaults.POLICY_FILE),
+    out: Annotated[
+        Path | None,
+        Option(help=f"The file to write. Default: {defaults.POLICY_FILE}, or {defaults.ACTOR_FILE} with --actor-only."),
+    ] = None,
     unfinished: Annotated[bool, Option("--unfinished", help="Accept a run that has steps left.")] = False,
     env: EnvOption = None,
+    actor_only: Annotated[
+        bool, Option("--actor-only", help="The actor alone, for embedded runtimes: no uncertainty and no alarm.")
+    ] = False,
 ) -> None:
     """Write a run's policy and fault detector to one ONNX file, calibrated and checked."""
     from uwcql.trainer.exporting import export
 
-    path = export(run, out, unfinished, env)
+    path = export(run, out, unfinished, env, actor_only)
     print(f"Wrote {path}. It matches torch in onnxruntime.")
-    print(display.next_command("serve", path))
+    if actor_only:
+        print("Run it in your own ONNX runtime: it takes `observation` and gives `action`.")
+    else:
+        print(display.next_command("serve", path))
 
 
 @explained("train")
 def calibrate(
     policy: Annotated[Path, Argument(help="A policy file.")],
-    dataset: Annotated[str, Argument(help="Healthy episodes: a folder from `serve --record`, or any dataset.")],
+    dataset: Annotated[str, Argument(help="Healthy episodes: what `serve --record` saved, or any dataset.")],
     out: Annotated[
         Path | None, Option(help=f"The file to write. Default: POLICY{defaults.CALIBRATED_SUFFIX}.onnx.")
     ] = None,
     column: ColumnOption = None,
+    include_alarms: Annotated[
+        bool, Option("--include-alarms", help="Take recordings with an alarm as healthy too: the alarms were false.")
+    ] = False,
 ) -> None:
     """Write a copy of a policy file whose uncertainty and alarm fit your deployment."""
     from uwcql.trainer.calibrating import calibrate
 
-    path = calibrate(policy, dataset, out, column_names(column))
+    path = calibrate(policy, dataset, out, column_names(column), include_alarms)
     print(f"Wrote {path}")
     print(display.next_command("serve", path))
 

@@ -12,6 +12,8 @@ from uwcql.protos.tensors import Floats, as_floats
 
 POLICY_FORMAT_VERSION = 1
 METADATA_KEY = "uwcql.model_card"
+# An actor alone has its card under another key, so that no release takes it for a policy file.
+ACTOR_METADATA_KEY = "uwcql.actor_card"
 
 
 def card_to_dict(card: ModelCard) -> dict[str, Any]:

@@ -7,8 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import onnxruntime
 
-from uwcql.protos.card import METADATA_KEY, card_from_json
-from uwcql.protos.errors import UwcqlError, first_line
+from uwcql.protos.policy_file import not_onnx, verified_card
 from uwcql.protos.tensors import Floats
 
 # Each row fans out over the dropout masks, and this many keep that within the CPU's cache.
@@ -27,14 +26,11 @@ def open_session(content: bytes) -> onnxruntime.InferenceSession:
 
 class PolicyGraph:
     def __init__(self, content: bytes, source: object) -> None:
+        self.card = verified_card(content, source)
         try:
             self._session = open_session(content)
         except Exception as error:  # onnxruntime's errors share no narrower base
-            raise UwcqlError(f"{source} is damaged or is not an ONNX file: {first_line(error)}") from error
-        metadata = self._session.get_modelmeta().custom_metadata_map
-        if METADATA_KEY not in metadata:
-            raise UwcqlError(f"{source} has no uwcql model card. Use a file that `uwcql export` wrote.")
-        self.card = card_from_json(metadata[METADATA_KEY], source)
+            raise not_onnx(source, error) from error
 
     def run(self, outputs: Sequence[str], inputs: dict[str, Floats]) -> list[Floats]:
         rows = len(inputs["observation"])

@@ -1,4 +1,4 @@
-"""The torch module that becomes the policy file."""
+"""The torch modules that become the policy file, and the file of an actor alone."""
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,17 @@ from uwcql.trainer.sample import Sample
 
 INPUTS = ["observation", "proposed_action", "memory"]
 NOVELTY_ROWS = 40_000
+
+
+class ActorAlone(nn.Module):
+    """From observations to actions, both in the environment's units."""
+
+    def __init__(self, agent: Agent) -> None:
+        super().__init__()
+        self.scales, self.actor = agent.scales, agent.actor
+
+    def forward(self, observation: Tensor) -> Tensor:
+        return self.scales.restore_actions(self.actor(self.scales.normalize_observations(observation)))
 
 
 class ServedPolicy(nn.Module):

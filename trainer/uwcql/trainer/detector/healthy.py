@@ -6,6 +6,7 @@ import math
 import statistics
 
 import numpy as np
+from numpy.typing import NDArray
 from tqdm import tqdm
 
 from uwcql.evaluator.rollout import MAX_LANES, ChooseActions, Trajectory, roll_out
@@ -23,18 +24,29 @@ OPENING_SHARE, OPENING_STEPS = 0.15, 100
 FIRST_SEED = 2**31
 
 
-def choose_episodes(dataset: Dataset, steps: float, seed: int) -> Flags:
-    """Rows of random whole episodes, about `steps` in all. If none is that short, the end of one."""
-    lengths = dataset.episode_lengths
+def chosen_lengths(lengths: NDArray[np.int64], steps: float, seed: int) -> NDArray[np.int64]:
+    """How many steps to take from the end of each episode: random whole ones, about `steps` in all.
+
+    If too few are that short, the end of the longest makes up the rest.
+    """
+    if lengths.sum() <= steps:
+        return lengths
     order = np.random.default_rng(seed).permutation(np.flatnonzero(lengths))
-    chosen = np.zeros(len(lengths), bool)
     fitting = order[lengths[order] <= steps]
-    chosen[fitting[np.cumsum(lengths[fitting]) <= steps]] = True
-    rows = chosen.repeat(lengths)
-    if (missing := int(steps) - rows.sum()) > steps / 2:
-        end = np.cumsum(lengths)[order[~chosen[order]][lengths[order[~chosen[order]]].argmax()]]
-        rows[max(0, end - missing) : end] = True
-    return rows
+    whole = fitting[np.cumsum(lengths[fitting]) <= steps]
+    chosen = np.zeros_like(lengths)
+    chosen[whole] = lengths[whole]
+    if (missing := int(steps) - chosen.sum()) > steps / 2:
+        others = order[chosen[order] == 0]
+        chosen[others[lengths[others].argmax()]] = missing
+    return chosen
+
+
+def choose_episodes(dataset: Dataset, steps: float, seed: int) -> Flags:
+    """The rows that `chosen_lengths` takes."""
+    chosen = chosen_lengths(dataset.episode_lengths, steps, seed)
+    left_and_taken = np.column_stack([dataset.episode_lengths - chosen, chosen])
+    return np.tile([False, True], len(chosen)).repeat(left_and_taken.ravel())
 
 
 def held_out_rows(dataset: Dataset, seed: int) -> Flags:

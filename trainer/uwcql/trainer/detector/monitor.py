@@ -35,11 +35,13 @@ _EVIDENCE = """
     kept = Mul(previous_evidence, kept_shares)
     evidence = Sum(kept, newest, offsets)
 """
+# The shares are a column, since onnxruntime before 1.32 cannot multiply a matrix that has no rows by a vector.
 _SCORES = """
     novelty_column = Unsqueeze(novelty, second_axis)
     novelty_parts = Gemm(novelty_column, novelty_slopes, novelty_starts)
     novelty_passed = Clip(novelty_parts, zero, one)
-    uncertainty = MatMul(novelty_passed, shares)
+    uncertainty_column = MatMul(novelty_passed, shares)
+    uncertainty = Squeeze(uncertainty_column, second_axis)
     rows = Shape <end = 1> (surprise)
     remembered_novelty = Slice(novelty_column, first_row, rows)
     {evidence}
@@ -47,7 +49,8 @@ _SCORES = """
     level = Squeeze(level_column, second_axis)
     level_parts = Gemm(level_column, level_slopes, level_starts)
     level_passed = Clip(level_parts, zero, one)
-    episode_uncertainty = MatMul(level_passed, shares)
+    episode_column = MatMul(level_passed, shares)
+    episode_uncertainty = Squeeze(episode_column, second_axis)
 """
 
 
@@ -66,7 +69,7 @@ def attach_monitor(
         **_evidence_constants(means, scales, RATE),
         **_interpolation("novelty", novelty_quantiles),
         **_interpolation("level", level_quantiles),
-        "shares": np.diff(SHARES),
+        "shares": np.diff(SHARES)[:, None],
         "zero": 0.0,
         "one": 1.0,
         "second_axis": [1],
@@ -91,18 +94,26 @@ def attach_monitor(
     policy.output.extend(monitor.output[1:])
 
 
-def _evidence_constants(means: Floats, scales: Floats, rate: float) -> dict[str, ArrayLike]:
-    def by_channel(*values: float) -> np.ndarray:
-        return np.repeat(np.array(values, float), [len(means) // 3] * 3 + [1])
+def kept_shares(channels: int, rate: float) -> np.ndarray:
+    """How much of each channel's evidence is left a step later."""
+    return _by_channel(channels, 1 - rate, 1 - rate, 1 - rate, 0)  # novelty counts at once
 
-    rates = by_channel(rate, rate, rate, 1)  # novelty counts at once
+
+def _evidence_constants(means: Floats, scales: Floats, rate: float) -> dict[str, ArrayLike]:
+    channels = len(means)
+    kept = kept_shares(channels, rate)
+    gains = (1 - kept) / scales
     return {
-        "inverse_caps": 1 / by_channel(SIZE_CAP, DIRECTION_CAP, -DIRECTION_CAP, NOVELTY_CAP),
-        "squared_gains": by_channel(1, 0, 0, 0) * rates / scales,
-        "plain_gains": by_channel(0, 1, 1, 1) * rates / scales,
-        "offsets": -means * rates / scales,
-        "kept_shares": 1 - rates,
+        "inverse_caps": 1 / _by_channel(channels, SIZE_CAP, DIRECTION_CAP, -DIRECTION_CAP, NOVELTY_CAP),
+        "squared_gains": _by_channel(channels, 1, 0, 0, 0) * gains,
+        "plain_gains": _by_channel(channels, 0, 1, 1, 1) * gains,
+        "offsets": -means * gains,
+        "kept_shares": kept,
     }
+
+
+def _by_channel(channels: int, size: float, too_high: float, too_low: float, novelty: float) -> np.ndarray:
+    return np.repeat(np.array([size, too_high, too_low, novelty], float), [channels // 3] * 3 + [1])
 
 
 def _interpolation(name: str, quantiles: Floats) -> dict[str, ArrayLike]:

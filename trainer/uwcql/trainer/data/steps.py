@@ -1,0 +1,48 @@
+"""Episodes that are read a piece at a time, so that memory does not grow with their steps."""
+
+from collections.abc import Iterator
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from uwcql.protos.tensors import Flags, Floats
+from uwcql.trainer.data.dataset import Dataset
+
+
+class Piece(NamedTuple):
+    observations: Floats
+    actions: Floats
+    next_observations: Floats
+
+
+class Steps(Protocol):
+    """Episodes that lie end to end. `terminals` has a flag for each step, as a dataset's has."""
+
+    name: str
+    episode_lengths: NDArray[np.int64]
+    terminals: Flags
+
+    def pieces(self, wanted: Flags, rows: int) -> Iterator[Piece]:
+        """The `wanted` steps in order, about `rows` at a time."""
+
+
+class DatasetSteps:
+    """The `chosen` steps of a dataset, or all, without a copy of them."""
+
+    def __init__(self, dataset: Dataset, chosen: Flags | None = None) -> None:
+        self._dataset = dataset
+        self._places = np.arange(len(dataset.terminals)) if chosen is None else np.flatnonzero(chosen)
+        self.name, self.terminals = dataset.name, dataset.terminals[self._places]
+        self.episode_lengths = lengths_of(self._places, dataset.episode_lengths)
+
+    def pieces(self, wanted: Flags, rows: int) -> Iterator[Piece]:
+        places = self._places[wanted]
+        for start in range(0, len(places), rows):
+            yield Piece(*(getattr(self._dataset, name)[places[start : start + rows]] for name in Piece._fields))
+
+
+def lengths_of(places: NDArray[np.int64], episode_lengths: NDArray[np.int64]) -> NDArray[np.int64]:
+    """The lengths of the episodes that are left if only the steps at these sorted places are kept."""
+    lengths = np.diff(np.searchsorted(places, episode_lengths.cumsum()), prepend=0)
+    return lengths[lengths > 0]
