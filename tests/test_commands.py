@@ -52,7 +52,9 @@ def test_json_is_alone_on_standard_output(hopper_policy):
 
 
 def test_the_demo_shows_both_scores_and_the_scraped_uncertainty():
-    output = uwcql("demo", "--steps", 20).stdout
+    output = uwcql("demo", "--steps", 20, "--device", "cpu", env={"PATH": os.defpath}).stdout
+    activation = re.fullmatch("First: (.*)", output.splitlines()[-2])[1]  # as after `make demo`
+    uwcql(command=("bash", "-c", f"{activation} && uwcql --version"), env={"PATH": os.defpath})
     dataset_score = float(re.search(r"normalized score +-?[\d.]+ \(dataset: ([\d.]+)\)", output)[1])
     assert 35 < dataset_score < 45
     assert 'uwcql_uncertainty_count{model="policy"} 22000.0' in output  # twice 10 episodes, and the 2 that are plotted
@@ -77,6 +79,7 @@ def test_server_options_come_from_the_environment(point_policy):
         ("train absent.hdf5", "no file or folder absent.hdf5"),
         ("train --config absent.toml", "absent.toml: No such file"),
         ("train --resume", "no run under ./runs"),
+        ("demo --device abacus", "device"),
         ("export", "start with `uwcql train`"),
         ("export --out notes.txt", "ends in .onnx"),
         ("serve", "`uwcql export` writes one"),

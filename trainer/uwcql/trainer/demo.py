@@ -28,9 +28,9 @@ class Demo:
     scraped_metrics: str
 
 
-def run_demo(steps: int = defaults.DEMO_STEPS) -> Demo:
+def run_demo(steps: int = defaults.DEMO_STEPS, device: str | None = None) -> Demo:
     """Everything stays in a new run folder, and the server takes free ports, so nothing of the user's is touched."""
-    run = train(steps=steps)
+    run = train(steps=steps, device=device)
     policy_file = export(run, run / defaults.POLICY_FILE)
     with PolicyServer(policy_file, port=0, metrics_port=0) as server, PolicyClient(server.address) as client:
         logger.info("Serving on %s, and evaluating against it", server.address)
