@@ -143,7 +143,10 @@ def without_simulator(path):
     with PolicyServer(path, port=0, metrics_port=0, record=recorded) as server, PolicyClient(server.address) as client:
         evaluate(client, len(RECORDED_SEEDS), seed=RECORDED_SEEDS[0])
     shares, spec = {}, FaultSpec("weak-motor")
-    for stage, policy in (("before", LocalPolicy(path)), ("after", LocalPolicy(calibrate(path, recorded)))):
+    for stage, policy in (
+        ("before", LocalPolicy(path)),
+        ("after", LocalPolicy(calibrate(path, recorded, include_alarms=True))),
+    ):
         card = policy.card
         healthy = list(watch(policy, card.environment, NO_SIMULATOR_SEEDS))
         faulty = list(watch(policy, card.environment, FAULTY_SEEDS, spec.wrapper(card)))

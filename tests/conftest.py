@@ -24,6 +24,7 @@ def _offline(tmp_path_factory):
     os.environ["MINARI_DATASETS_PATH"] = str(tmp_path_factory.mktemp("minari"))
     os.environ["HF_HOME"] = str(tmp_path_factory.mktemp("hub"))
     os.environ["HF_HUB_OFFLINE"] = "1"
+    os.chdir(tmp_path_factory.mktemp("working"))  # training notes its run in the working folder
 
 
 @pytest.fixture(autouse=True)

@@ -263,8 +263,8 @@ def test_recorded_episodes_recalibrate_a_policy_to_its_deployment(point_policy):
                 assert drive(episode, 40, next(starts), drag=5)[0][-1].alarm
         wait_for(lambda: len(list(Path("seen").glob("*-alarm.npz"))) == 60)
     before = point_policy.read_bytes()
-    uwcql("calibrate", point_policy, "seen", "--out", "once.onnx")
-    again = calibrate("once.onnx", "seen")
+    uwcql("calibrate", point_policy, "seen", "--out", "once.onnx", "--include-alarms")
+    again = calibrate("once.onnx", "seen", include_alarms=True)
     assert (again.read_bytes(), point_policy.read_bytes()) == (Path("once.onnx").read_bytes(), before)
     policy = LocalPolicy(again)
     assert "episodes of seen" in policy.card.uncertainty.calibrated_on

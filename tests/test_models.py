@@ -15,6 +15,7 @@ from numpy.testing import assert_allclose
 from uwcql.client import AsyncPolicyClient, PolicyClient, PolicyError
 from uwcql.protos import defaults
 from uwcql.protos.errors import UwcqlError
+from uwcql.protos.policy_file import sealed
 from uwcql.serving import LocalPolicy, PolicyServer, catalog
 from uwcql.serving.model import Model
 
@@ -44,7 +45,7 @@ def test_a_bad_file_is_refused_and_the_old_one_goes_on(point_policy, other_point
     path, good = Path(shutil.copy(point_policy, "arm.onnx")), other_point_policy.read_bytes()
     with PolicyServer(path, **FREE) as server, PolicyClient(server.address) as client:
         old = client.act(ROW).action
-        swapped = good.replace(b"obs_0", b"obs_x").replace(b"obs_1", b"obs_0").replace(b"obs_x", b"obs_1")
+        swapped = sealed(good.replace(b"obs_0", b"obs_x").replace(b"obs_1", b"obs_0").replace(b"obs_x", b"obs_1"))
         for count, content in enumerate(
             [b"", good[: len(good) // 2], good[:-20], hopper_policy.read_bytes(), swapped, None], 1
         ):

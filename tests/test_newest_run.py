@@ -7,12 +7,12 @@ import psutil
 import pytest
 from helpers import QUICK, ROOT, point_arrays, write_hdf5
 
+from uwcql.protos.defaults import SWEEP_MARKER
 from uwcql.protos.errors import UwcqlError
 from uwcql.serving import LocalPolicy
 from uwcql.trainer import export, train
 from uwcql.trainer.loop import TrainingLoop
 from uwcql.trainer.run_folder import RunFolder
-from uwcql.trainer.sweeps.running import MARKER
 
 STORED = ROOT / "tests/stored/version-1"
 
@@ -80,7 +80,7 @@ def test_a_run_that_was_trained_from_another_folder_is_found(monkeypatch, tmp_pa
 def test_a_sweeps_runs_are_never_the_newest(sweep):
     trained("runs/tank/mine")
     Path(sweep).mkdir(parents=True, exist_ok=True)
-    Path(sweep, MARKER).touch()
+    Path(sweep, SWEEP_MARKER).touch()
     trained(f"{sweep}/runs/point/uwcql/seed-0")
     assert newest() == "runs/tank/mine"
 

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from onnx import numpy_helper
 
 from uwcql.protos.errors import UwcqlError
-from uwcql.protos.onnx_outline import has_external_data
-from uwcql.protos.policy_file import sealed
+from uwcql.protos.onnx_outline_pb2 import OnnxModel
+from uwcql.protos.policy_file import has_external_data, sealed
 from uwcql.serving import LocalPolicy, PolicyServer, graph
 from uwcql.serving.graph import PolicyGraph
 from uwcql.trainer import calibrate, estimate, export
@@ -108,9 +108,9 @@ def test_external_data_is_found_wherever_a_tensor_can_be():
             part = part.add() if hasattr(part, "add") else part
         part.CopyFrom(numpy_helper.from_array(np.ones(2)))
         part.data_location = onnx.TensorProto.DEFAULT
-        assert not has_external_data(memoryview(model.SerializeToString())), way
+        assert not has_external_data(OnnxModel.FromString(model.SerializeToString())), way
         part.data_location = onnx.TensorProto.EXTERNAL
-        assert has_external_data(memoryview(model.SerializeToString())), way
+        assert has_external_data(OnnxModel.FromString(model.SerializeToString())), way
 
 
 @pytest.mark.parametrize("error", [MemoryError(), RuntimeError("Exception during initialization: std::bad_alloc")])

@@ -19,7 +19,7 @@ def test_the_generated_code_is_not_stale():
     protoc = [sys.executable, "-m", "grpc_tools.protoc", f"-I{ROOT}/protos", "--python_out=.", "--pyi_out=."]
     subprocess.run([*protoc, *sources], check=True)
     generated = list(Path("uwcql/protos").iterdir())
-    assert len(generated) == 2 * len(sources) == 6
+    assert len(generated) == 2 * len(sources) == 8
     for path in generated:
         assert path.read_text() == (ROOT / "protos" / path).read_text(), "run `make protos`"
 

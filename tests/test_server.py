@@ -7,6 +7,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from pathlib import Path
 
 import grpc
 import numpy as np
@@ -24,6 +25,7 @@ from uwcql.client import PolicyClient, PolicyError
 from uwcql.client.protocol import CHANNEL_OPTIONS
 from uwcql.protos import defaults, policy_pb2
 from uwcql.protos.errors import UwcqlError
+from uwcql.protos.policy_file import sealed
 from uwcql.serving import LocalPolicy, PolicyServer
 
 ROW = [1100.0, 7.0]
@@ -144,7 +146,7 @@ def test_a_broken_models_action_is_withheld(point_policy):
     model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32(25), "offset"))
     make = onnx.helper.make_node
     model.graph.node.extend([make("Sub", ["sound", "offset"], ["less"]), make("Sqrt", ["less"], ["action"])])
-    onnx.save(model, "broken.onnx")
+    Path("broken.onnx").write_bytes(sealed(model.SerializeToString()))
     with PolicyServer("broken.onnx", port=0, metrics_port=0) as server, PolicyClient(server.address) as client:
         assert refusal(client.act, [1150, 7])[0] == "INTERNAL"
         assert client.act([850, 7]).action > 0

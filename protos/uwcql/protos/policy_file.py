@@ -3,10 +3,12 @@
 import hashlib
 import re
 
+from google.protobuf.message import DecodeError, Message
+
 from uwcql.protos.card import ACTOR_METADATA_KEY, METADATA_KEY, card_from_json
 from uwcql.protos.errors import UwcqlError, first_line
 from uwcql.protos.memory import lack_of_memory
-from uwcql.protos.onnx_outline import has_external_data, read_metadata
+from uwcql.protos.onnx_outline_pb2 import OnnxModel, OnnxTensor
 from uwcql.protos.policy_pb2 import ModelCard
 
 BLANK_CHECKSUM = "0" * 64
@@ -26,10 +28,13 @@ def file_version(content: bytes) -> str:
 def verified_card(content: bytes, source: object) -> ModelCard:
     """Raises unless `content` is a whole policy file, as it was written. The first release wrote no checksum."""
     try:
-        metadata, is_split = read_metadata(memoryview(content)), has_external_data(memoryview(content))
-    except ValueError as error:
+        model = OnnxModel.FromString(content)
+    except DecodeError as error:
         raise not_onnx(source, error) from error
-    if is_split:
+    if not model.HasField("graph"):
+        raise not_onnx(source, ValueError("it has no graph."))
+    metadata = {entry.key: entry.value for entry in model.metadata}
+    if has_external_data(model):
         raise UwcqlError(
             f"{source} keeps tensors in another file (ONNX external data), and a policy must be whole in one. "
             "Use the file that `uwcql export` wrote."
@@ -48,6 +53,18 @@ def verified_card(content: bytes, source: object) -> ModelCard:
             "Copy or export it again."
         )
     return card
+
+
+def has_external_data(part: Message) -> bool:
+    """Whether any tensor in this part of an `OnnxModel` has its values in another file."""
+    if isinstance(part, OnnxTensor):
+        return bool(part.external_data or part.data_location)
+    return any(
+        has_external_data(inner)
+        for field, value in part.ListFields()
+        if field.message_type
+        for inner in (value if field.is_repeated else [value])
+    )
 
 
 def not_onnx(source: object, error: Exception) -> UwcqlError:

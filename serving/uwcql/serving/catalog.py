@@ -50,7 +50,7 @@ class ModelFile:
                     f"{self.path} has {model.shape}, and its clients expect {self.model.shape}. "
                     "To change that, restart the server."
                 )
-        except (UwcqlError, OSError) as error:
+        except (UwcqlError, OSError, MemoryError) as error:
             self.reloads["refused"] += 1
             logger.error(
                 "reload refused", extra={"file": str(self.path), "cause": str(error), "version": self.model.version}

@@ -1,6 +1,5 @@
 """One loaded policy file with its alarm. It decides for rows that have been checked, from any number of streams."""
 
-import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,6 +10,8 @@ from uwcql.client.policy import OUTPUTS, Step
 from uwcql.protos.card import evidence_size
 from uwcql.protos.errors import PolicyError, UwcqlError, first_line
 from uwcql.protos.layout import layout_of
+from uwcql.protos.memory import unless_out_of_memory
+from uwcql.protos.policy_file import file_version
 from uwcql.protos.policy_pb2 import LaneState
 from uwcql.protos.tensors import Floats
 from uwcql.serving.alarm import SUSPECTS, AlarmSettings, suspects
@@ -41,7 +42,7 @@ class Model:
         if not path.is_file():
             raise UwcqlError(f"There is no policy file at {path}. `uwcql export` writes one from a run.")
         content = path.read_bytes()
-        self._graph, self.version = PolicyGraph(content, path), hashlib.sha256(content).hexdigest()[:12]
+        self._graph, self.version = PolicyGraph(content, path), file_version(content)
         self.card = card = self._graph.card
         self.observation_size, self.action_size = card.observation_size, card.action_size
         self.outputs = [name for name in OUTPUTS if name not in card.absent_outputs]
@@ -59,6 +60,7 @@ class Model:
             self.memory_bytes = len(self._no_step) + len(self._no_evidence)
             self._try_out()
         except Exception as error:
+            unless_out_of_memory(error)
             raise UwcqlError(f"{path} failed a trial decision: {first_line(error)}") from error
         try:
             self._fallback = alarm.fallback(card)

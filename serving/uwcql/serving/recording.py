@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from uwcql.protos import defaults
 from uwcql.protos.errors import UwcqlError
 from uwcql.protos.files import clear_leftovers, flush_to_disk, scratch_folder
 
@@ -121,7 +122,8 @@ class Recorder:
         # In memory first: after each system call, this thread must wait its turn behind the event loop.
         np.savez(content := io.BytesIO(), observations=observations, actions=actions, observation_names=self._names)
         ended = time.strftime("%Y%m%d-%H%M%S", time.localtime(episode.ended_at))
-        path = folder / f"{ended}-{self._token}-{next(self._numbers):06d}{'-alarm' * episode.alarmed}.npz"
+        ending = defaults.ALARM_RECORDING if episode.alarmed else ".npz"
+        path = folder / f"{ended}-{self._token}-{next(self._numbers):06d}{ending}"
         path.write_bytes(content.getbuffer())
         return path
 

@@ -58,7 +58,8 @@ def export(
     card.uwcql_version = version("uwcql")
     card.training.steps = checkpoint.step
     agent = folder.agent()
-    with staged(out) as path:
+    # Torch's threads would stall on a busy machine, and the long parts have threads of their own.
+    with using_threads(1), staged(out) as path:
         content = _actor_file(agent, card, sample) if actor_only else _policy_file(agent, card, sample, path.parent)
         path.write_bytes(content)
         keep_aside(out, content)
@@ -98,7 +99,7 @@ def _fit_surprise(agent: Agent, card: ModelCard, sample: Sample) -> tuple[Surpri
     def fit(own_steps: Dataset | None) -> Surprise:
         return Surprise(*sample.dynamics_rows(own_steps), config.dynamics_steps, config.seed)
 
-    with using_threads(1), ThreadPoolExecutor(1) as pool:
+    with ThreadPoolExecutor(1) as pool:
         if config.calibration_steps and can_run(card):
             own = OwnEpisodes(card, agent.choose)
             fitting = pool.submit(fit, own.to_fit_on(config.calibration_steps))

@@ -21,6 +21,7 @@ from uwcql.protos import defaults
 from uwcql.protos.card import card_from_json, card_to_json
 from uwcql.protos.errors import UwcqlError, first_line
 from uwcql.protos.files import is_free, staged
+from uwcql.protos.memory import unless_out_of_memory
 from uwcql.protos.policy_pb2 import ModelCard
 from uwcql.trainer.agent import Agent
 from uwcql.trainer.config import TrainConfig, parse_config, read_settings
@@ -200,4 +201,5 @@ class RunFolder:
             with safe_open(self.path / name, "pt", backend="pread") as file:
                 yield file
         except SafetensorError as error:
+            unless_out_of_memory(error)
             raise UwcqlError(f"{self.path / name} is damaged: {first_line(error)}") from error

@@ -25,6 +25,9 @@ LONE_SIZE_UNSCALED = 1e9
 USUAL_SHARE, SECOND_LEVEL_SHARE = 0.5, 0.25
 # The rarest actions are glitches, whatever they look like, past a gap of this ratio in size, if at least this large.
 WILD_SHARE, WILD_RATIO, WILD_SIZE = 0.01, 50, 1000
+# But an actuator that rests near zero, or has a long tail, really makes such moves. So the others must reach this
+# size, and no more than this many times their median.
+WORKING_SIZE, WORKING_SPREAD = 0.5, 5
 _SAMPLE_ROWS = 5000
 
 
@@ -50,8 +53,8 @@ def action_sentinels(actions: Floats) -> dict[int, Floats]:
         values = actions[:, column][~np.isin(actions[:, column], known)]
         sizes = np.abs(values)
         top = np.unique(sizes[sizes >= np.quantile(sizes, 1 - WILD_SHARE, method="lower")])
-        past_gap = top[1:][(top[:-1] > 0) & (top[1:] / WILD_RATIO >= top[:-1]) & (top[1:] >= WILD_SIZE)]
-        if past_gap.size:
+        past_gap = top[1:][(top[1:] / WILD_RATIO >= top[:-1]) & (top[1:] >= WILD_SIZE)]
+        if past_gap.size and WORKING_SIZE <= top[0] <= WORKING_SPREAD * np.median(sizes):
             found[column] = np.union1d(known, values[sizes >= past_gap[0]])
     return found
 

@@ -20,8 +20,6 @@ from uwcql.trainer.sweeps.tables import Outcome, write_csv, write_markdown
 
 logger = logging.getLogger(__name__)
 
-MARKER = ".uwcql-sweep"
-
 
 @dataclass(frozen=True)
 class Sweep:
@@ -50,7 +48,7 @@ def sweep(
     if workers is not None and (workers < 1 or scheduler):
         raise UwcqlError("--workers counts local processes: it must be 1 or more, and cannot go with --scheduler.")
     folder = Path(out) if out else Path(defaults.SWEEPS_FOLDER, Path(plan).stem)
-    if not is_free(folder) and not (folder / MARKER).exists():
+    if not is_free(folder) and not (folder / defaults.SWEEP_MARKER).exists():
         raise UwcqlError(f"{folder} holds something other than a sweep. Choose another --out.")
     if env:
         import_environment(env)
@@ -60,7 +58,7 @@ def sweep(
 
     with dask_cluster(scheduler) if scheduler else local_processes(workers, gpus_for(pending)) as submit:
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / MARKER).touch()
+        (folder / defaults.SWEEP_MARKER).touch()
         failures = _run(pending, submit)
     outcomes = [Outcome(job, job.result(), failures.get(job.folder, "")) for job in jobs]
     write_csv(outcomes, folder / "results.csv")
