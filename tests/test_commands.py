@@ -40,7 +40,7 @@ def test_a_stopped_collection_can_be_started_again(stop):
         wait_for(lambda: list(Path().rglob("main_data.hdf5")))
         process.send_signal(stop)
         process.wait()
-    assert stop == signal.SIGKILL or not list(Path("data").iterdir())
+    assert stop == signal.SIGKILL or not Path("data").exists()
     uwcql(*arguments, 2)
 
 

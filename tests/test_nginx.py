@@ -107,9 +107,9 @@ def test_many_episodes_and_many_clients_are_open_at_once(nginx, clients, episode
 
 IDLE = """
 import asyncio, sys
-from uwcql.client import AsyncPolicyClient, PolicyClient, asynchronous, remote
+from uwcql.client import AsyncPolicyClient, PolicyClient, asynchronous, blocking_stream
 
-asynchronous.HEARTBEAT_SECONDS = remote.HEARTBEAT_SECONDS = 0.2
+asynchronous.HEARTBEAT_SECONDS = blocking_stream.HEARTBEAT_SECONDS = 0.2
 
 async def main():
     episodes = PolicyClient(sys.argv[1]).episode(), AsyncPolicyClient(sys.argv[1]).episode()
