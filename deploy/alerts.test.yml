@@ -65,69 +65,95 @@ tests:
     interval: 5s
     input_series:
       - {series: 'uwcql_decisions_total{model="arm"}', values: 0+500x240}
-      - {series: 'uwcql_alarms_total{model="arm"}', values: 0x119 1x120}
       - {series: 'uwcql_open_lanes{model="arm"}', values: 1x240}
-      - {series: 'uwcql_sustained_alarms{model="arm"}', values: 0x119 1x120}
+      - {series: 'uwcql_alarms_total{model="arm"}', values: 0x119 1x120}
       - {series: 'uwcql_active_alarms{model="arm"}', values: 0x119 1x120}
-      - {series: 'uwcql_active_fallbacks{model="arm"}', values: 0x240}
+      - {series: 'uwcql_sustained_alarms{model="arm"}', values: 0x119 1x120}
+      - {series: 'uwcql_longest_sustained_alarm_seconds{model="arm"}', values: 0x119 0+5x120}
     alert_rule_test:
-      - alertname: UwcqlAlarms
-        eval_time: 11m45s
-        exp_alerts: *broken
+      - {alertname: UwcqlAlarms, eval_time: 12m, exp_alerts: *broken}
 
-  - name: One broken robot among 100
+  - name: One broken robot among 1,000
     interval: 5s
     input_series:
-      - {series: 'uwcql_decisions_total{model="arm"}', values: 0+50000x240}
+      - {series: 'uwcql_decisions_total{model="arm"}', values: 0+500000x240}
+      - {series: 'uwcql_open_lanes{model="arm"}', values: 1000x240}
       - {series: 'uwcql_alarms_total{model="arm"}', values: 0x119 1x120}
-      - {series: 'uwcql_open_lanes{model="arm"}', values: 100x240}
-      - {series: 'uwcql_sustained_alarms{model="arm"}', values: 0x119 1x120}
       - {series: 'uwcql_active_alarms{model="arm"}', values: 0x119 1x120}
-      - {series: 'uwcql_active_fallbacks{model="arm"}', values: 0x240}
+      - {series: 'uwcql_sustained_alarms{model="arm"}', values: 0x119 1x120}
+      - {series: 'uwcql_longest_sustained_alarm_seconds{model="arm"}', values: 0x119 0+5x120}
     alert_rule_test:
-      - alertname: UwcqlAlarms
-        eval_time: 12m
-        exp_alerts: *broken
+      - {alertname: UwcqlAlarms, eval_time: 12m, exp_alerts: *broken}
 
-  - name: One broken robot whose fallback hides the evidence
+  - name: One broken robot at 20 Hz, whose alarms end with their episodes
     interval: 5s
     input_series:
-      - {series: 'uwcql_decisions_total{model="arm"}', values: 0+500x240}
-      - {series: 'uwcql_alarms_total{model="arm"}', values: 0x119 1x120}
+      - {series: 'uwcql_decisions_total{model="arm"}', values: 0+100x240}
       - {series: 'uwcql_open_lanes{model="arm"}', values: 1x240}
-      - {series: 'uwcql_sustained_alarms{model="arm"}', values: 0x119 1 0x119}
+      - {series: 'uwcql_alarms_total{model="arm"}', values: 0x119 1x19 2x19 3x19}
+      - {series: 'uwcql_sustained_alarms{model="arm"}', values: 0x119 1x16 0x2 1x16 0x2 1x16 0x2}
+      - {series: 'uwcql_longest_sustained_alarm_seconds{model="arm"}', values: 0x119 0+5x16 0x2 0+5x16 0x2 0+5x16 0x2}
+    alert_rule_test:
+      - {alertname: UwcqlAlarms, eval_time: 14m, exp_alerts: *broken}
+
+  - name: One broken robot among 1,000, whose fallback hides the evidence
+    interval: 5s
+    input_series:
+      - {series: 'uwcql_decisions_total{model="arm"}', values: 0+500000x240}
+      - {series: 'uwcql_open_lanes{model="arm"}', values: 1000x240}
+      - {series: 'uwcql_alarms_total{model="arm"}', values: 0x119 1x120}
       - {series: 'uwcql_active_alarms{model="arm"}', values: 0x119 1x120}
       - {series: 'uwcql_active_fallbacks{model="arm"}', values: 0x119 1x120}
+      - {series: 'uwcql_longest_fallback_seconds{model="arm"}', values: 0x119 0+5x120}
+      - {series: 'uwcql_sustained_alarms{model="arm"}', values: 0x119 1x3 0x116}
+      - {series: 'uwcql_longest_sustained_alarm_seconds{model="arm"}', values: 0x119 0+5x3 0x116}
     alert_rule_test:
-      - alertname: UwcqlAlarms
-        eval_time: 16m
-        exp_alerts: *broken
+      - {alertname: UwcqlAlarms, eval_time: 15m30s, exp_alerts: *broken}
 
   - name: One false alarm at 20 Hz, which ends with its episode of 1,000 steps
     interval: 5s
     input_series:
       - {series: 'uwcql_decisions_total{model="arm"}', values: 0+100x240}
-      - {series: 'uwcql_alarms_total{model="arm"}', values: 0x119 1x120}
       - {series: 'uwcql_open_lanes{model="arm"}', values: 1x240}
-      - {series: 'uwcql_sustained_alarms{model="arm"}', values: 0x119 1x3 0x116}
+      - {series: 'uwcql_alarms_total{model="arm"}', values: 0x119 1x120}
       - {series: 'uwcql_active_alarms{model="arm"}', values: 0x119 1x9 0x110}
       - {series: 'uwcql_active_fallbacks{model="arm"}', values: 0x119 1x9 0x110}
+      - {series: 'uwcql_longest_fallback_seconds{model="arm"}', values: 0x119 0+5x9 0x110}
+      - {series: 'uwcql_sustained_alarms{model="arm"}', values: 0x119 1x3 0x116}
+      - {series: 'uwcql_longest_sustained_alarm_seconds{model="arm"}', values: 0x119 0+5x3 0x116}
     promql_expr_test:
-      - {expr: 'max_over_time(ALERTS{alertstate="firing"}[20m])', eval_time: 20m, exp_samples: []}
+      - expr: max(max_over_time(ALERTS{alertname=~".+",alertstate="firing"}[20m]))
+        eval_time: 20m
+        exp_samples: []
 
   - name: One false alarm at 20 Hz that nobody clears is only a warning
     interval: 5s
     input_series:
       - {series: 'uwcql_decisions_total{model="arm"}', values: 0+100x240}
-      - {series: 'uwcql_alarms_total{model="arm"}', values: 0x119 1x120}
       - {series: 'uwcql_open_lanes{model="arm"}', values: 1x240}
-      - {series: 'uwcql_sustained_alarms{model="arm"}', values: 0x119 1x3 0x116}
+      - {series: 'uwcql_alarms_total{model="arm"}', values: 0x119 1x120}
       - {series: 'uwcql_active_alarms{model="arm"}', values: 0x119 1x120}
-      - {series: 'uwcql_active_fallbacks{model="arm"}', values: 0x240}
+      - {series: 'uwcql_sustained_alarms{model="arm"}', values: 0x119 1x3 0x116}
+      - {series: 'uwcql_longest_sustained_alarm_seconds{model="arm"}', values: 0x119 0+5x3 0x116}
     promql_expr_test:
-      - expr: max(max_over_time(ALERTS{alertname="UwcqlAlarms",alertstate="firing"}[20m]))
+      - expr: max(max_over_time(ALERTS{alertname=~"UwcqlAlarms",alertstate="firing"}[20m]))
         eval_time: 20m
         exp_samples: []
-      - expr: max(max_over_time(ALERTS{alertname="UwcqlAlarmOn",alertstate="firing"}[20m]))
+      - expr: max(max_over_time(ALERTS{alertname=~"UwcqlAlarmOn",alertstate="firing"}[20m]))
         eval_time: 20m
         exp_samples: [{labels: '{}', value: 1}]
+
+  - name: A new replica takes over a false alarm
+    interval: 5s
+    input_series:
+      - {series: 'uwcql_decisions_total{model="arm"}', values: 0+100x240}
+      - {series: 'uwcql_open_lanes{model="arm"}', values: 1x240}
+      - {series: 'uwcql_alarms_total{model="arm"}', values: 0x240}
+      - {series: 'uwcql_sustained_alarms{model="arm"}', values: 1x3 0x236}
+      - {series: 'uwcql_longest_sustained_alarm_seconds{model="arm"}', values: 0+5x3 0x236}
+      - {series: 'uwcql_active_fallbacks{model="arm"}', values: 1x9 0x230}
+      - {series: 'uwcql_longest_fallback_seconds{model="arm"}', values: 0+5x9 0x230}
+    promql_expr_test:
+      - expr: max(max_over_time(ALERTS{alertname=~".+",alertstate="firing"}[20m]))
+        eval_time: 20m
+        exp_samples: []

@@ -11,15 +11,18 @@ groups:
         annotations:
           summary: "{{ $value | humanizePercentage }} of {{ $labels.model }}'s decisions have an uncertainty above 0.99."
       - alert: UwcqlAlarms
-        # A false alarm comes alone, and its evidence fades in a few hundred steps. A fault shows in one of three ways:
-        # its evidence stays high (the second term allows for a large fleet's false alarms); it raises alarm after alarm,
-        # at ten times the default false-alarm rate; or it keeps a plant on the fallback, which can hide its evidence.
+        # A false alarm comes alone, and its evidence fades in a few hundred steps. A fault shows in one of these ways.
         expr: |
-          sum by (model) (avg_over_time(uwcql_sustained_alarms[2m])) > 0.4 + 0.002 * sum by (model) (avg_over_time(uwcql_open_lanes[2m]))
+          # Its evidence stays high.
+          max by (model) (uwcql_longest_sustained_alarm_seconds) > 30
+          # It is high for much of the time, in episode after episode. The last term allows for a fleet's false alarms.
+          or sum by (model) (avg_over_time(uwcql_sustained_alarms[5m])) > 0.4 + 0.002 * sum by (model) (avg_over_time(uwcql_open_lanes[5m]))
+          # It raises alarm after alarm, at ten times the default false-alarm rate.
           or sum by (model) (increase(uwcql_alarms_total[5m])) > 4
             and 1000 * sum by (model) (increase(uwcql_alarms_total[5m])) > 0.1 * sum by (model) (increase(uwcql_decisions_total[5m]))
-          or sum by (model) (min_over_time(uwcql_active_fallbacks[5m])) > 0.01 * sum by (model) (uwcql_open_lanes)
-        for: 30s
+          # It keeps a plant on the fallback, which can hide its evidence.
+          or max by (model) (uwcql_longest_fallback_seconds) > 240
+        for: 1m
         labels: {severity: critical}
         annotations:
           summary: "Something that {{ $labels.model }} controls seems to be broken."

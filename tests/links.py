@@ -50,10 +50,11 @@ class Link:
             while True:
                 near = self._listener.accept()[0]
                 far = socket.create_connection(("127.0.0.1", int(self.target.split(":")[1])))
+                for each in (near, far):
+                    each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 self._sockets += near, far
                 self.connections += 1
                 for source, sink in ((near, far), (far, near)):
-                    sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     threading.Thread(target=self._relay, args=(source, sink, source is far), daemon=True).start()
 
     def _relay(self, source, sink, is_reply):

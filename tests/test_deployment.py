@@ -33,7 +33,7 @@ def watched(point_policy, other_point_policy):
     with serving(point_policy, "--shadow", other_point_policy) as server:
         shipped = (DEPLOY / "prometheus.yml").read_text().replace("5s", "500ms")
         Path("prometheus.yml").write_text(shipped.replace("127.0.0.1:9464", urlsplit(server.metrics_url).netloc))
-        Path("alerts.yml").write_text((DEPLOY / "alerts.yml").read_text().replace("for: 30s", "for: 1s"))
+        Path("alerts.yml").write_text((DEPLOY / "alerts.yml").read_text().replace("for: 1m", "for: 1s"))
         options = ("--config.file=prometheus.yml", "--storage.tsdb.path=tsdb", f"--web.listen-address={address}")
         with running("prometheus", *options, stderr=subprocess.DEVNULL), PolicyClient(server.address) as client:
             wait_for(lambda: query("uwcql_decisions_total"))

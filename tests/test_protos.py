@@ -38,7 +38,7 @@ def test_a_packed_request_is_the_public_one():
     assert policy_pb2.EpisodeRequest.FromString(request) == policy_pb2.EpisodeRequest(
         observation={"shape": [1, 2], "values": [1, 2]},
         applied_action={"shape": [1, 1], "values": [6]},
-        lanes=[3], ended_lanes=[4], cleared_lanes=[5], model="arm", resumption={},
+        lanes=[3], ended_lanes=[4], cleared_lanes=[5], model="arm", resumption={}, expected={},
     )  # fmt: skip
 
 

@@ -1,5 +1,8 @@
 """An episode goes on, with its alarms, through refused steps, missed deadlines, lost connections and restarts."""
 
+import asyncio
+import gc
+import random
 import shutil
 import subprocess
 import sys
@@ -14,7 +17,7 @@ from helpers import QUICK, free_port, metric, refusal, serving, wait_for, write_
 from links import Link, awaited_client
 from numpy.testing import assert_allclose, assert_equal
 
-from uwcql.client import PolicyClient
+from uwcql.client import AsyncPolicyClient, PolicyClient, asynchronous, blocking_stream
 from uwcql.client.protocol import CHANNEL_OPTIONS
 from uwcql.protos import policy_pb2
 from uwcql.serving import LocalPolicy, PolicyServer, stream
@@ -104,6 +107,78 @@ def test_cut_connections_change_no_answer(connect, link, point_policy):
         assert_equal(tuple(step := remote.act(row)), tuple(local.act(row)))
     assert step.fallback
     assert link.connections > 10
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_any_mix_of_lanes_resets_clears_refusals_and_cuts_answers_as_a_local_episode(connect, link, point_policy, seed):
+    rng, episodes = random.Random(seed), (connect(link.address).episode(), LocalPolicy(point_policy, 0.01, 50).episode())
+    for _ in range(150):
+        lanes, event = rng.sample(range(4), rng.randint(1, 2)), rng.random()
+        rows, some = [[1000 + 9 * rng.randint(0, 1), 7] for _ in lanes], rng.choice([lanes, lanes, None])
+        for episode in episodes:
+            if event < 0.05:
+                episode.reset(some)
+            elif event < 0.15:
+                episode.clear_alarm(some)
+            elif event < 0.25:
+                refusal(episode.act, [np.nan, 7])
+        if 0.25 < event < 0.4:
+            link.cut()
+        elif event > 0.4:
+            assert_equal(*(tuple(episode.act(rows, lanes)) for episode in episodes))
+
+
+def test_a_cleared_alarm_leaves_the_gauges_though_no_step_follows(connect, guarded, monkeypatch):
+    for module in (asynchronous, blocking_stream):
+        monkeypatch.setattr(module, "HEARTBEAT_SECONDS", 0.05)
+    episode = connect(guarded.address).episode()
+    raise_alarm(episode, [0, 1])
+    assert metric(guarded.metrics_url, "uwcql_longest_fallback_seconds") > 0
+    assert metric(guarded.metrics_url, "uwcql_longest_sustained_alarm_seconds") > 0
+    episode.clear_alarm([0])
+    wait_for(lambda: metric(guarded.metrics_url, "uwcql_active_alarms") == 1, 5)
+    raise_alarm(episode, [0, 1])
+    time.sleep(0.3)  # later heartbeats must not clear it again
+    assert metric(guarded.metrics_url, "uwcql_active_alarms") == 2
+
+
+def test_a_server_that_cannot_take_an_alarm_over_does_not_drop_it_silently(connect, link, monkeypatch):
+    episode = connect(link.address).episode()
+    raise_alarm(episode)
+    monkeypatch.setattr(stream.Stream, "_introduced", lambda _, reply: reply)
+    link.cut()
+    assert "too old" in refusal(episode.act, ROW)[1]
+    assert "closed" in refusal(episode.act, ROW)[1]
+
+
+def test_a_deadline_of_the_callers_own_leaves_a_silent_connection_and_dropped_episodes_leave_none(link):
+    async def run():
+        async with AsyncPolicyClient(link.address) as client:
+            for call in (client.act, client.episode().act):
+                await call(ROW)
+                link.go_silent()
+                with pytest.raises(TimeoutError):
+                    await asyncio.wait_for(call(ROW), 0.2)
+                await asyncio.wait_for(call(ROW), 3)
+            for _ in range(5):
+                await client.episode().act(ROW)
+                link.cut()
+            gc.collect()
+            await asyncio.sleep(0.2)
+            assert len(client._users) <= 2  # the newest, and that of the episode which `call` holds
+
+    asyncio.run(run())
+
+
+def test_closing_a_client_ends_episodes_on_its_earlier_connections(link):
+    with PolicyClient(link.address, timeout=0.3) as client:
+        late, other = client.episode(), client.episode()
+        late.act(ROW), other.act(ROW)
+        link.delay = 0.5
+        refusal(late.act, ROW)
+        link.delay = 0
+        late.act(ROW)
+    assert refusal(other.act, ROW)[0] in ("CANCELLED", "FAILED_PRECONDITION")
 
 
 def test_after_a_silent_connection_the_next_step_goes_on_with_its_own_lanes_alarms(connect, link):
@@ -206,10 +281,11 @@ def test_an_episode_comes_back_to_its_version_after_a_reload(connect, point_poli
     with PolicyServer(shutil.copy(point_policy, "arm.onnx"), **FREE) as server, Link(server.address) as link:
         client = connect(link.address)
         action = (episode := client.episode()).act(ROW).action
-        Path(shutil.copy(other_point_policy, "next")).replace("arm.onnx")
-        wait_for(lambda: client.info().version != episode.model_version)
         link.cut()
         wait_for(lambda: metric(server.metrics_url, "uwcql_open_episodes") == 0)
+        Path(shutil.copy(other_point_policy, "next")).replace("arm.onnx")
+        wait_for(lambda: client.info().version != episode.model_version)
+        gc.collect()
         assert episode.act(ROW).action == action != client.episode().act(ROW).action
 
 
@@ -228,6 +304,46 @@ def test_dicts_follow_a_restart_with_columns_in_another_order_and_arrays_are_ref
         assert client.act(PLANT).action == client.score(PLANT, [1]).action == by_name.act(PLANT).action == right
         assert client.info().card.observation_names == ["pressure", "level"]
         assert client.act([7, 1100]).action == client.episode().act(PLANT).action == right
+
+
+def test_a_refused_order_stays_refused_on_a_new_connection(connect, plants):
+    with (
+        PolicyServer(plants["first"], **FREE) as first,
+        PolicyServer(plants["swapped"], **FREE) as swapped,
+        Link(first.address) as link,
+    ):
+        client = connect(link.address)
+        client.info()
+        link.target, episode = swapped.address, client.episode()
+        for _ in range(3):
+            link.cut()
+            assert refusal(episode.act, [1100, 7])[0] == "FAILED_PRECONDITION"
+
+
+def test_actions_in_another_order_are_refused_until_the_card_is_read(connect):
+    log = write_plant_log("log.csv", {name: name for name in ("level", "valve", "pressure", "profit", "batch")})
+    options = FREE | {"port": free_port()}
+    client, policies = connect(f"127.0.0.1:{options['port']}"), []
+    for actions in (["valve", "pressure"], ["pressure", "valve"]):
+        columns = {"obs": "level", "action": actions, "reward": "profit", "episode": "batch"}
+        policies.append(export(train(log, columns=columns, **QUICK), f"{actions[0]}.onnx"))
+    with PolicyServer(policies[0], **options):
+        assert client.act(PLANT).action[1] == 7
+    with PolicyServer(policies[1], **options):
+        for call in (client.act, client.act, client.episode().act):
+            assert "2 actions (pressure, valve)" in refusal(call, PLANT)[1]
+        assert client.info().card.action_names == ["pressure", "valve"]
+        assert client.act(PLANT).action[0] == client.episode().act(PLANT).action[0] == 7
+
+
+def test_the_last_card_serves_while_the_server_is_down(point_policy, other_point_policy):
+    options = FREE | {"port": free_port()}
+    with PolicyClient(f"127.0.0.1:{options['port']}", timeout=0.5) as client:
+        with PolicyServer(point_policy, **options):
+            card = client.card
+        with PolicyServer(other_point_policy, **options):
+            client.act(ROW)
+        assert client.card == card
 
 
 def test_the_card_follows_the_model_that_answers(plants):
@@ -254,7 +370,7 @@ def test_other_action_bounds_reach_no_live_client(connect, plants, caplog):
     with PolicyServer("plant.onnx", **options):
         for _ in range(2):
             code, message = refusal(episode.act, PLANT)
-            assert (code, "began with other actions" in message) == ("FAILED_PRECONDITION", True)
+            assert (code, "now has 2 observations" in message) == ("FAILED_PRECONDITION", True)
 
 
 FORKING = """

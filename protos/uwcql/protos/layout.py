@@ -11,5 +11,6 @@ def layout_of(card: ModelCard) -> Layout:
     bounds = np.array([*card.action_low, *card.action_high], "<f4") + 0  # which turns -0 into 0
     return Layout(
         observations=zlib.crc32("\n".join(card.observation_names).encode()),
-        actions=zlib.crc32("\n".join(card.action_names).encode() + bounds.tobytes()),
+        actions=zlib.crc32("\n".join(card.action_names).encode()),
+        action_bounds=zlib.crc32(bounds.tobytes()),
     )

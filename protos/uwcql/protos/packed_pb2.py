@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from uwcql.protos import policy_pb2 as uwcql_dot_protos_dot_policy__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19uwcql/protos/packed.proto\x12\x08uwcql.v1\x1a\x19uwcql/protos/policy.proto\"-\n\x0cPackedTensor\x12\r\n\x05shape\x18\x01 \x03(\r\x12\x0e\n\x06values\x18\x02 \x01(\x0c\"\xff\x02\n\rPackedRequest\x12+\n\x0bobservation\x18\x01 \x01(\x0b\x32\x16.uwcql.v1.PackedTensor\x12\r\n\x05lanes\x18\x02 \x03(\r\x12.\n\x0e\x61pplied_action\x18\x03 \x01(\x0b\x32\x16.uwcql.v1.PackedTensor\x12\x13\n\x0b\x65nded_lanes\x18\x04 \x03(\r\x12\x15\n\rcleared_lanes\x18\x05 \x03(\r\x12\r\n\x05model\x18\x06 \x01(\t\x12/\n\x0fproposed_action\x18\x07 \x01(\x0b\x32\x16.uwcql.v1.PackedTensor\x12\x0f\n\x07\x65nd_all\x18\x08 \x01(\x08\x12\x11\n\tclear_all\x18\t \x01(\x08\x12\x19\n\x11observation_names\x18\n \x03(\t\x12\x1a\n\x12observation_layout\x18\x0b \x01(\x07\x12(\n\nresumption\x18\x0c \x01(\x0b\x32\x14.uwcql.v1.Resumption\x12\x11\n\theartbeat\x18\r \x01(\x08\"\xba\x01\n\x0fPackedDecisions\x12&\n\x06\x61\x63tion\x18\x01 \x01(\x0b\x32\x16.uwcql.v1.PackedTensor\x12\x0f\n\x07q_value\x18\x02 \x01(\x0c\x12\x12\n\nq_variance\x18\x03 \x01(\x0c\x12\x0f\n\x07novelty\x18\x04 \x01(\x0c\x12\x13\n\x0buncertainty\x18\x05 \x01(\x0c\x12\x13\n\x0b\x61larm_level\x18\x06 \x01(\x0c\x12\x1f\n\x06\x61larms\x18\x07 \x03(\x0b\x32\x0f.uwcql.v1.Alarm\"\xbc\x01\n\x0ePackedResponse\x12,\n\tdecisions\x18\x01 \x01(\x0b\x32\x19.uwcql.v1.PackedDecisions\x12\r\n\x05lanes\x18\x02 \x03(\r\x12\x15\n\rmodel_version\x18\x03 \x01(\t\x12\"\n\x07refusal\x18\x04 \x01(\x0b\x32\x11.uwcql.v1.Refusal\x12\x10\n\x08memories\x18\x05 \x03(\x0c\x12 \n\x06layout\x18\x06 \x01(\x0b\x32\x10.uwcql.v1.Layoutb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19uwcql/protos/packed.proto\x12\x08uwcql.v1\x1a\x19uwcql/protos/policy.proto\"-\n\x0cPackedTensor\x12\r\n\x05shape\x18\x01 \x03(\r\x12\x0e\n\x06values\x18\x02 \x01(\x0c\"\x87\x03\n\rPackedRequest\x12+\n\x0bobservation\x18\x01 \x01(\x0b\x32\x16.uwcql.v1.PackedTensor\x12\r\n\x05lanes\x18\x02 \x03(\r\x12.\n\x0e\x61pplied_action\x18\x03 \x01(\x0b\x32\x16.uwcql.v1.PackedTensor\x12\x13\n\x0b\x65nded_lanes\x18\x04 \x03(\r\x12\x15\n\rcleared_lanes\x18\x05 \x03(\r\x12\r\n\x05model\x18\x06 \x01(\t\x12/\n\x0fproposed_action\x18\x07 \x01(\x0b\x32\x16.uwcql.v1.PackedTensor\x12\x0f\n\x07\x65nd_all\x18\x08 \x01(\x08\x12\x11\n\tclear_all\x18\t \x01(\x08\x12\x19\n\x11observation_names\x18\n \x03(\t\x12\"\n\x08\x65xpected\x18\x0b \x01(\x0b\x32\x10.uwcql.v1.Layout\x12(\n\nresumption\x18\x0c \x01(\x0b\x32\x14.uwcql.v1.Resumption\x12\x11\n\theartbeat\x18\r \x01(\x08\"\xba\x01\n\x0fPackedDecisions\x12&\n\x06\x61\x63tion\x18\x01 \x01(\x0b\x32\x16.uwcql.v1.PackedTensor\x12\x0f\n\x07q_value\x18\x02 \x01(\x0c\x12\x12\n\nq_variance\x18\x03 \x01(\x0c\x12\x0f\n\x07novelty\x18\x04 \x01(\x0c\x12\x13\n\x0buncertainty\x18\x05 \x01(\x0c\x12\x13\n\x0b\x61larm_level\x18\x06 \x01(\x0c\x12\x1f\n\x06\x61larms\x18\x07 \x03(\x0b\x32\x0f.uwcql.v1.Alarm\"\xbc\x01\n\x0ePackedResponse\x12,\n\tdecisions\x18\x01 \x01(\x0b\x32\x19.uwcql.v1.PackedDecisions\x12\r\n\x05lanes\x18\x02 \x03(\r\x12\x15\n\rmodel_version\x18\x03 \x01(\t\x12\"\n\x07refusal\x18\x04 \x01(\x0b\x32\x11.uwcql.v1.Refusal\x12\x10\n\x08memories\x18\x05 \x03(\x0c\x12 \n\x06layout\x18\x06 \x01(\x0b\x32\x10.uwcql.v1.Layoutb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,9 +35,9 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PACKEDTENSOR']._serialized_start=66
   _globals['_PACKEDTENSOR']._serialized_end=111
   _globals['_PACKEDREQUEST']._serialized_start=114
-  _globals['_PACKEDREQUEST']._serialized_end=497
-  _globals['_PACKEDDECISIONS']._serialized_start=500
-  _globals['_PACKEDDECISIONS']._serialized_end=686
-  _globals['_PACKEDRESPONSE']._serialized_start=689
-  _globals['_PACKEDRESPONSE']._serialized_end=877
+  _globals['_PACKEDREQUEST']._serialized_end=505
+  _globals['_PACKEDDECISIONS']._serialized_start=508
+  _globals['_PACKEDDECISIONS']._serialized_end=694
+  _globals['_PACKEDRESPONSE']._serialized_start=697
+  _globals['_PACKEDRESPONSE']._serialized_end=885
 # @@protoc_insertion_point(module_scope)

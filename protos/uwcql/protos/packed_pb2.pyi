@@ -16,7 +16,7 @@ class PackedTensor(_message.Message):
     def __init__(self, shape: _Optional[_Iterable[int]] = ..., values: _Optional[bytes] = ...) -> None: ...
 
 class PackedRequest(_message.Message):
-    __slots__ = ("observation", "lanes", "applied_action", "ended_lanes", "cleared_lanes", "model", "proposed_action", "end_all", "clear_all", "observation_names", "observation_layout", "resumption", "heartbeat")
+    __slots__ = ("observation", "lanes", "applied_action", "ended_lanes", "cleared_lanes", "model", "proposed_action", "end_all", "clear_all", "observation_names", "expected", "resumption", "heartbeat")
     OBSERVATION_FIELD_NUMBER: _ClassVar[int]
     LANES_FIELD_NUMBER: _ClassVar[int]
     APPLIED_ACTION_FIELD_NUMBER: _ClassVar[int]
@@ -27,7 +27,7 @@ class PackedRequest(_message.Message):
     END_ALL_FIELD_NUMBER: _ClassVar[int]
     CLEAR_ALL_FIELD_NUMBER: _ClassVar[int]
     OBSERVATION_NAMES_FIELD_NUMBER: _ClassVar[int]
-    OBSERVATION_LAYOUT_FIELD_NUMBER: _ClassVar[int]
+    EXPECTED_FIELD_NUMBER: _ClassVar[int]
     RESUMPTION_FIELD_NUMBER: _ClassVar[int]
     HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
     observation: PackedTensor
@@ -40,10 +40,10 @@ class PackedRequest(_message.Message):
     end_all: bool
     clear_all: bool
     observation_names: _containers.RepeatedScalarFieldContainer[str]
-    observation_layout: int
+    expected: _policy_pb2.Layout
     resumption: _policy_pb2.Resumption
     heartbeat: bool
-    def __init__(self, observation: _Optional[_Union[PackedTensor, _Mapping]] = ..., lanes: _Optional[_Iterable[int]] = ..., applied_action: _Optional[_Union[PackedTensor, _Mapping]] = ..., ended_lanes: _Optional[_Iterable[int]] = ..., cleared_lanes: _Optional[_Iterable[int]] = ..., model: _Optional[str] = ..., proposed_action: _Optional[_Union[PackedTensor, _Mapping]] = ..., end_all: _Optional[bool] = ..., clear_all: _Optional[bool] = ..., observation_names: _Optional[_Iterable[str]] = ..., observation_layout: _Optional[int] = ..., resumption: _Optional[_Union[_policy_pb2.Resumption, _Mapping]] = ..., heartbeat: _Optional[bool] = ...) -> None: ...
+    def __init__(self, observation: _Optional[_Union[PackedTensor, _Mapping]] = ..., lanes: _Optional[_Iterable[int]] = ..., applied_action: _Optional[_Union[PackedTensor, _Mapping]] = ..., ended_lanes: _Optional[_Iterable[int]] = ..., cleared_lanes: _Optional[_Iterable[int]] = ..., model: _Optional[str] = ..., proposed_action: _Optional[_Union[PackedTensor, _Mapping]] = ..., end_all: _Optional[bool] = ..., clear_all: _Optional[bool] = ..., observation_names: _Optional[_Iterable[str]] = ..., expected: _Optional[_Union[_policy_pb2.Layout, _Mapping]] = ..., resumption: _Optional[_Union[_policy_pb2.Resumption, _Mapping]] = ..., heartbeat: _Optional[bool] = ...) -> None: ...
 
 class PackedDecisions(_message.Message):
     __slots__ = ("action", "q_value", "q_variance", "novelty", "uncertainty", "alarm_level", "alarms")

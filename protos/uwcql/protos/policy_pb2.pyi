@@ -43,16 +43,16 @@ class Alarm(_message.Message):
     def __init__(self, row: _Optional[int] = ..., suspects: _Optional[_Iterable[str]] = ..., fallback: _Optional[bool] = ...) -> None: ...
 
 class ActRequest(_message.Message):
-    __slots__ = ("observation", "model", "observation_names", "observation_layout")
+    __slots__ = ("observation", "model", "observation_names", "expected")
     OBSERVATION_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     OBSERVATION_NAMES_FIELD_NUMBER: _ClassVar[int]
-    OBSERVATION_LAYOUT_FIELD_NUMBER: _ClassVar[int]
+    EXPECTED_FIELD_NUMBER: _ClassVar[int]
     observation: Tensor
     model: str
     observation_names: _containers.RepeatedScalarFieldContainer[str]
-    observation_layout: int
-    def __init__(self, observation: _Optional[_Union[Tensor, _Mapping]] = ..., model: _Optional[str] = ..., observation_names: _Optional[_Iterable[str]] = ..., observation_layout: _Optional[int] = ...) -> None: ...
+    expected: Layout
+    def __init__(self, observation: _Optional[_Union[Tensor, _Mapping]] = ..., model: _Optional[str] = ..., observation_names: _Optional[_Iterable[str]] = ..., expected: _Optional[_Union[Layout, _Mapping]] = ...) -> None: ...
 
 class ActResponse(_message.Message):
     __slots__ = ("decisions", "model_version")
@@ -63,7 +63,7 @@ class ActResponse(_message.Message):
     def __init__(self, decisions: _Optional[_Union[Decisions, _Mapping]] = ..., model_version: _Optional[str] = ...) -> None: ...
 
 class EpisodeRequest(_message.Message):
-    __slots__ = ("observation", "lanes", "applied_action", "ended_lanes", "cleared_lanes", "model", "end_all", "clear_all", "observation_names", "observation_layout", "resumption", "heartbeat")
+    __slots__ = ("observation", "lanes", "applied_action", "ended_lanes", "cleared_lanes", "model", "end_all", "clear_all", "observation_names", "expected", "resumption", "heartbeat")
     OBSERVATION_FIELD_NUMBER: _ClassVar[int]
     LANES_FIELD_NUMBER: _ClassVar[int]
     APPLIED_ACTION_FIELD_NUMBER: _ClassVar[int]
@@ -73,7 +73,7 @@ class EpisodeRequest(_message.Message):
     END_ALL_FIELD_NUMBER: _ClassVar[int]
     CLEAR_ALL_FIELD_NUMBER: _ClassVar[int]
     OBSERVATION_NAMES_FIELD_NUMBER: _ClassVar[int]
-    OBSERVATION_LAYOUT_FIELD_NUMBER: _ClassVar[int]
+    EXPECTED_FIELD_NUMBER: _ClassVar[int]
     RESUMPTION_FIELD_NUMBER: _ClassVar[int]
     HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
     observation: Tensor
@@ -85,20 +85,18 @@ class EpisodeRequest(_message.Message):
     end_all: bool
     clear_all: bool
     observation_names: _containers.RepeatedScalarFieldContainer[str]
-    observation_layout: int
+    expected: Layout
     resumption: Resumption
     heartbeat: bool
-    def __init__(self, observation: _Optional[_Union[Tensor, _Mapping]] = ..., lanes: _Optional[_Iterable[int]] = ..., applied_action: _Optional[_Union[Tensor, _Mapping]] = ..., ended_lanes: _Optional[_Iterable[int]] = ..., cleared_lanes: _Optional[_Iterable[int]] = ..., model: _Optional[str] = ..., end_all: _Optional[bool] = ..., clear_all: _Optional[bool] = ..., observation_names: _Optional[_Iterable[str]] = ..., observation_layout: _Optional[int] = ..., resumption: _Optional[_Union[Resumption, _Mapping]] = ..., heartbeat: _Optional[bool] = ...) -> None: ...
+    def __init__(self, observation: _Optional[_Union[Tensor, _Mapping]] = ..., lanes: _Optional[_Iterable[int]] = ..., applied_action: _Optional[_Union[Tensor, _Mapping]] = ..., ended_lanes: _Optional[_Iterable[int]] = ..., cleared_lanes: _Optional[_Iterable[int]] = ..., model: _Optional[str] = ..., end_all: _Optional[bool] = ..., clear_all: _Optional[bool] = ..., observation_names: _Optional[_Iterable[str]] = ..., expected: _Optional[_Union[Layout, _Mapping]] = ..., resumption: _Optional[_Union[Resumption, _Mapping]] = ..., heartbeat: _Optional[bool] = ...) -> None: ...
 
 class Resumption(_message.Message):
-    __slots__ = ("model_version", "action_layout", "lanes")
+    __slots__ = ("model_version", "lanes")
     MODEL_VERSION_FIELD_NUMBER: _ClassVar[int]
-    ACTION_LAYOUT_FIELD_NUMBER: _ClassVar[int]
     LANES_FIELD_NUMBER: _ClassVar[int]
     model_version: str
-    action_layout: int
     lanes: _containers.RepeatedCompositeFieldContainer[LaneState]
-    def __init__(self, model_version: _Optional[str] = ..., action_layout: _Optional[int] = ..., lanes: _Optional[_Iterable[_Union[LaneState, _Mapping]]] = ...) -> None: ...
+    def __init__(self, model_version: _Optional[str] = ..., lanes: _Optional[_Iterable[_Union[LaneState, _Mapping]]] = ...) -> None: ...
 
 class LaneState(_message.Message):
     __slots__ = ("lane", "memory", "suspects", "missed_step")
@@ -113,12 +111,14 @@ class LaneState(_message.Message):
     def __init__(self, lane: _Optional[int] = ..., memory: _Optional[bytes] = ..., suspects: _Optional[_Iterable[str]] = ..., missed_step: _Optional[bool] = ...) -> None: ...
 
 class Layout(_message.Message):
-    __slots__ = ("observations", "actions")
+    __slots__ = ("observations", "actions", "action_bounds")
     OBSERVATIONS_FIELD_NUMBER: _ClassVar[int]
     ACTIONS_FIELD_NUMBER: _ClassVar[int]
+    ACTION_BOUNDS_FIELD_NUMBER: _ClassVar[int]
     observations: int
     actions: int
-    def __init__(self, observations: _Optional[int] = ..., actions: _Optional[int] = ...) -> None: ...
+    action_bounds: int
+    def __init__(self, observations: _Optional[int] = ..., actions: _Optional[int] = ..., action_bounds: _Optional[int] = ...) -> None: ...
 
 class Refusal(_message.Message):
     __slots__ = ("code", "message")
@@ -145,18 +145,18 @@ class EpisodeResponse(_message.Message):
     def __init__(self, decisions: _Optional[_Union[Decisions, _Mapping]] = ..., lanes: _Optional[_Iterable[int]] = ..., model_version: _Optional[str] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., memories: _Optional[_Iterable[bytes]] = ..., layout: _Optional[_Union[Layout, _Mapping]] = ...) -> None: ...
 
 class ScoreRequest(_message.Message):
-    __slots__ = ("observation", "model", "proposed_action", "observation_names", "observation_layout")
+    __slots__ = ("observation", "model", "proposed_action", "observation_names", "expected")
     OBSERVATION_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     PROPOSED_ACTION_FIELD_NUMBER: _ClassVar[int]
     OBSERVATION_NAMES_FIELD_NUMBER: _ClassVar[int]
-    OBSERVATION_LAYOUT_FIELD_NUMBER: _ClassVar[int]
+    EXPECTED_FIELD_NUMBER: _ClassVar[int]
     observation: Tensor
     model: str
     proposed_action: Tensor
     observation_names: _containers.RepeatedScalarFieldContainer[str]
-    observation_layout: int
-    def __init__(self, observation: _Optional[_Union[Tensor, _Mapping]] = ..., model: _Optional[str] = ..., proposed_action: _Optional[_Union[Tensor, _Mapping]] = ..., observation_names: _Optional[_Iterable[str]] = ..., observation_layout: _Optional[int] = ...) -> None: ...
+    expected: Layout
+    def __init__(self, observation: _Optional[_Union[Tensor, _Mapping]] = ..., model: _Optional[str] = ..., proposed_action: _Optional[_Union[Tensor, _Mapping]] = ..., observation_names: _Optional[_Iterable[str]] = ..., expected: _Optional[_Union[Layout, _Mapping]] = ...) -> None: ...
 
 class ScoreResponse(_message.Message):
     __slots__ = ("decisions", "model_version")

@@ -1,7 +1,6 @@
 """The asyncio client."""
 
 import asyncio
-import os
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -15,15 +14,18 @@ from uwcql.client.episode_state import EpisodeState, SentStep
 from uwcql.client.policy import Observation, Step
 from uwcql.client.protocol import (
     HEALTH_CHECK,
-    HEARTBEAT,
     HEARTBEAT_SECONDS,
     SERVICE,
     Attempts,
     ClientSettings,
     Connection,
+    Heartbeat,
 )
 from uwcql.protos.errors import PolicyError
 from uwcql.protos.policy_pb2 import GetModelInfoRequest, GetModelInfoResponse
+
+# A wait that the caller cancels, as `asyncio.wait_for` does, says the same of a connection as a missed deadline.
+_CALLERS_DEADLINE = PolicyError("The caller stopped waiting.", "DEADLINE_EXCEEDED")
 
 
 class AsyncPolicyClient(ClientSettings):
@@ -43,7 +45,7 @@ class AsyncPolicyClient(ClientSettings):
     async def close(self) -> None:
         self._is_closed, self._current = True, None
         for connection in list(self._users):
-            if connection.process == os.getpid():
+            if not connection.is_inherited():
                 await connection.channel.close(None)
 
     async def info(self) -> GetModelInfoResponse:
@@ -92,11 +94,12 @@ class AsyncPolicyClient(ClientSettings):
     async def _call(self, method: str, request: bytes) -> bytes:
         attempts = Attempts(time.monotonic() + self.timeout)
         while True:
-            connection, failure = self._borrow(), None
+            connection = self._borrow()
+            failure: PolicyError | None = _CALLERS_DEADLINE
             try:
                 call = connection.channel.unary_unary(method)
                 reply: bytes = await call(request, timeout=attempts.seconds_left, metadata=self._metadata)
-                connection.has_answered = True
+                connection.has_answered, failure = True, None
                 return reply
             except (grpc.aio.AioRpcError, asyncio.CancelledError) as error:
                 failure = self._explain(*_status(error))
@@ -115,7 +118,7 @@ def _status(error: grpc.aio.AioRpcError | asyncio.CancelledError) -> tuple[grpc.
 
 
 def _check_process(connection: Connection) -> None:
-    if connection.process != os.getpid():
+    if connection.is_inherited():
         raise PolicyError(
             "This client belongs to an event loop in the process that this one was forked from. Make a new one here.",
             "FAILED_PRECONDITION",
@@ -123,7 +126,8 @@ def _check_process(connection: Connection) -> None:
 
 
 class _Stream:
-    def __init__(self, client: AsyncPolicyClient) -> None:
+    def __init__(self, client: AsyncPolicyClient, heartbeat: Heartbeat) -> None:
+        self._idle_message = heartbeat
         self._client, self.connection, self._loop = client, client._borrow(), asyncio.get_running_loop()
         self._call: Any = client._open_stream(self.connection)
         self._is_exchanging = False
@@ -147,14 +151,15 @@ class _Stream:
         self._is_exchanging, self.connection.has_answered = False, True
         return reply
 
-    def cancel(self) -> None:
+    async def close(self, failure: PolicyError | None) -> None:
         self._timer.cancel()
         self._call.cancel()
+        await self._client._give_back(self.connection, failure)
 
-    def cancel_from_any_thread(self) -> None:
-        if self.connection.process == os.getpid():
+    def close_from_any_thread(self) -> None:
+        if not self.connection.is_inherited():
             with suppress(RuntimeError):  # its loop has closed
-                self._loop.call_soon_threadsafe(self.cancel)
+                self._loop.call_soon_threadsafe(lambda: self._loop.create_task(self.close(None)))
 
     async def _write(self, request: bytes) -> None:
         with suppress(asyncio.InvalidStateError, grpc.aio.AioRpcError):  # the next read says why
@@ -163,8 +168,9 @@ class _Stream:
     def _beat(self) -> None:
         if self._call.done():
             return
-        if not self._is_exchanging and (not self._heartbeat or self._heartbeat.done()):
-            self._heartbeat = self._loop.create_task(self._write(HEARTBEAT))
+        content = self._idle_message.content
+        if content and not self._is_exchanging and (not self._heartbeat or self._heartbeat.done()):
+            self._heartbeat = self._loop.create_task(self._write(content))
         self._timer = self._loop.call_later(HEARTBEAT_SECONDS, self._beat)
 
 
@@ -185,7 +191,7 @@ class AsyncEpisode(EpisodeState):
 
     def __del__(self) -> None:
         if self._stream:
-            self._stream.cancel_from_any_thread()
+            self._stream.close_from_any_thread()
 
     async def act(
         self, observation: Observation, lanes: Sequence[int] = (), applied_action: ArrayLike | None = None
@@ -203,7 +209,7 @@ class AsyncEpisode(EpisodeState):
             reply = await self._reply_to(sent)
         except BaseException as error:  # even if cancelled: the reply under way would be taken for the next step's
             self._give_up(sent, error)
-            await self._drop_stream(None)
+            await self._drop_stream(_CALLERS_DEADLINE)
             raise
         finally:
             self._is_stepping = False
@@ -219,7 +225,7 @@ class AsyncEpisode(EpisodeState):
             request = sent.content
             if not self._stream:
                 self._check_open()  # another task may have closed it in mid-step
-                self._stream, request = _Stream(self._client), request + self._opening()
+                self._stream, request = _Stream(self._client, self._heartbeat), request + self._opening()
             try:
                 return await self._stream.exchange(request, sent.deadline)
             except PolicyError as failure:
@@ -229,6 +235,5 @@ class AsyncEpisode(EpisodeState):
 
     async def _drop_stream(self, failure: PolicyError | None) -> None:
         stream, self._stream = self._stream, None
-        if stream and stream.connection.process == os.getpid():
-            stream.cancel()
-            await self._client._give_back(stream.connection, failure)
+        if stream and not stream.connection.is_inherited():
+            await stream.close(failure)

@@ -11,10 +11,12 @@ from typing import Any
 
 import grpc
 
-from uwcql.client.protocol import HEARTBEAT, HEARTBEAT_SECONDS, ClientSettings, Connection
+from uwcql.client.protocol import HEARTBEAT_SECONDS, ClientSettings, Connection, Heartbeat
 
 # After its last stream has ended, gRPC's polling thread needs a moment to end too.
 POLLER_EXIT_SECONDS = 0.005
+# How long a fork waits for replies that are under way.
+LAST_REPLIES_SECONDS = 0.1
 
 _streams: "weakref.WeakSet[BlockingStream]" = weakref.WeakSet()
 _opening_or_forking = threading.RLock()
@@ -23,11 +25,12 @@ _opening_or_forking = threading.RLock()
 class BlockingStream:
     """gRPC has deadlines only for a whole stream, so a thread reads the replies and notes when each came."""
 
-    def __init__(self, client: ClientSettings, connection: Connection) -> None:
+    def __init__(self, client: ClientSettings, connection: Connection, heartbeat: Heartbeat) -> None:
         self._client, self.connection = client, connection
         self._requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._replies: queue.SimpleQueue[tuple[bytes | None, float]] = queue.SimpleQueue()
-        self.send, self._has_ended = self._requests.put, False
+        self._heartbeat, self._has_ended = heartbeat, False
+        self._sent = self._answered = 0  # each is written by one thread
         self.reader = threading.Thread(target=self._read_replies, daemon=True)
         with _opening_or_forking:
             try:
@@ -38,7 +41,14 @@ class BlockingStream:
             _streams.add(self)
 
     def is_usable(self) -> bool:
-        return not self._has_ended and self.connection.process == os.getpid()
+        return not self._has_ended and not self.connection.is_inherited()
+
+    def send(self, request: bytes) -> None:
+        self._sent += 1
+        self._requests.put(request)
+
+    def awaits_reply(self) -> bool:
+        return self._answered < self._sent and not self._has_ended
 
     def receive(self, deadline: float) -> bytes:
         try:
@@ -54,7 +64,7 @@ class BlockingStream:
 
     def close(self) -> None:
         self.close_soon()
-        if self.connection.process == os.getpid():
+        if not self.connection.is_inherited():
             self._call.cancel()  # the thread that sends may be stuck on a silent connection
 
     def close_soon(self) -> None:
@@ -66,16 +76,18 @@ class BlockingStream:
             try:
                 request = self._requests.get(timeout=HEARTBEAT_SECONDS)
             except queue.Empty:
-                request = HEARTBEAT
+                request = self._heartbeat.content
             if request is None:
                 self._call.cancel()
                 return
-            yield request
+            if request:
+                yield request
 
     def _read_replies(self) -> None:
         with suppress(grpc.RpcError):
             for reply in self._call:
                 self._replies.put((reply, time.monotonic()))
+                self._answered += 1
         self._has_ended = True
         self._replies.put((None, time.monotonic()))
 
@@ -84,7 +96,10 @@ def _end_streams_before_fork() -> None:
     """gRPC may crash or hang in a child that was forked with a stream open. Episodes just reopen theirs."""
     _opening_or_forking.acquire()
     if streams := [stream for stream in _streams if stream.is_usable()]:
+        deadline = time.monotonic() + LAST_REPLIES_SECONDS
         for stream in streams:
+            while stream.awaits_reply() and time.monotonic() < deadline:
+                time.sleep(0.001)
             stream.close()
         for stream in streams:
             stream.reader.join(timeout=1)

@@ -7,12 +7,14 @@ from typing import NamedTuple
 from numpy.typing import ArrayLike
 
 from uwcql.client.policy import Observation, Step, lane_ids
-from uwcql.client.protocol import ClientSettings
+from uwcql.client.protocol import ClientSettings, Heartbeat
 from uwcql.client.wire import read_step
 from uwcql.protos.errors import PolicyError
 from uwcql.protos.packed_pb2 import PackedRequest, PackedResponse
 from uwcql.protos.policy_pb2 import LaneState, Layout, Resumption
 from uwcql.protos.tensors import as_floats, write_tensor
+
+HEARTBEAT = PackedRequest(heartbeat=True).SerializeToString()
 
 
 class SentStep(NamedTuple):
@@ -30,20 +32,30 @@ class EpisodeState:
         self.model_version = ""  # known after the first step
         self._settings, self._is_closed = client, False
         self._edits: PackedRequest | None = None
-        self._layout: Layout | None = None
+        self._heartbeat, self._can_resume, self._awaits_layout = Heartbeat(), False, False
+        self._expected = Layout()
         self._memories: dict[int, bytes] = {}
         self._suspects: dict[int, Sequence[str]] = {}
+        # Lanes that have missed a step, and that were cleared, since their memories came.
         self._missed: set[int] = set()
+        self._cleared: set[int] = set()
 
     def reset(self, lanes: Sequence[int] | None = None) -> None:
         edits = self._edits = self._edits or PackedRequest()
         edits.end_all |= lanes is None
         edits.ended_lanes.extend(() if lanes is None else lane_ids(lanes))
+        self._renew_heartbeat()
 
     def clear_alarm(self, lanes: Sequence[int] | None = None) -> None:
         edits = self._edits = self._edits or PackedRequest()
         edits.clear_all |= lanes is None
         edits.cleared_lanes.extend(() if lanes is None else lane_ids(lanes))
+        self._renew_heartbeat()
+
+    def _renew_heartbeat(self) -> None:
+        """Resets and clears go with the next step. Should that be long in coming, the server's gauges still follow."""
+        edits = self._edits.SerializeToString() if self._edits else b""
+        self._heartbeat.content = HEARTBEAT + edits if self._can_resume else b""
 
     def _check_open(self) -> None:
         if self._is_closed:
@@ -55,6 +67,8 @@ class EpisodeState:
         applied = None if applied_action is None else as_floats(applied_action, "applied action")
         ids = lane_ids(lanes)
         edits, self._edits = self._edits, None
+        if edits:
+            self._renew_heartbeat()
         request = edits or PackedRequest()
         write_tensor(request.observation, values)
         if ids:
@@ -77,23 +91,40 @@ class EpisodeState:
             )
             for lane in self._memories.keys() | self._suspects.keys()
         ]
-        layout = self._layout or Layout(observations=self._settings._known.shown_layout)
+        if not self.model_version:
+            self._expected = self._settings._known.expected
+        self._awaits_layout = True
         return PackedRequest(
             model=self._settings.model,
-            observation_layout=layout.observations,
-            resumption=Resumption(model_version=self.model_version, action_layout=layout.actions, lanes=lanes),
+            expected=self._expected,
+            cleared_lanes=self._cleared,
+            resumption=Resumption(model_version=self.model_version, lanes=lanes),
         ).SerializeToString()
+
+    def _take_introduction(self, response: PackedResponse) -> None:
+        """A stream's first reply says which model serves it, and whether the server could take the lanes over."""
+        self._awaits_layout, self._can_resume = False, response.HasField("layout")
+        self._renew_heartbeat()
+        if not self.model_version:
+            expected, self._expected = self._expected, Layout()
+            self._expected.CopyFrom(response.layout)
+            self._expected.MergeFrom(expected)  # what the client was told before holds, even if it is now refused
+        elif not self._can_resume:
+            self._is_closed = True
+            raise PolicyError(
+                "The episode lost its stream, and the server is too old to take over its alarms. Upgrade the server.",
+                "FAILED_PRECONDITION",
+            )
+        if response.model_version != self.model_version:
+            self.model_version = self._settings._known.served_version = response.model_version
+            self._memories.clear()  # the server has left out those of the old version
 
     def _take_reply(self, sent: SentStep, reply: bytes) -> Step:
         response = PackedResponse.FromString(reply)
         if sent.edits:
             self._apply(sent.edits)
-        if (version := response.model_version) != self.model_version:
-            self.model_version = self._settings._known.served_version = version
-            self._memories.clear()  # the server has left out those of the old version
-            self._layout = self._layout or Layout(
-                observations=response.layout.observations, actions=response.layout.actions
-            )
+        if self._awaits_layout:
+            self._take_introduction(response)
         if response.HasField("refusal"):
             self._settings._known.note_refusal(response.refusal.code)
             raise PolicyError(response.refusal.message, response.refusal.code)
@@ -101,8 +132,9 @@ class EpisodeState:
             self._memories.update(zip(sent.lanes, memories[:], strict=True))
         else:
             self._memories.clear()  # there are too many to hand back
-        if self._missed:
+        if self._missed or self._cleared:
             self._missed.difference_update(sent.lanes)
+            self._cleared.difference_update(sent.lanes)
         decisions = response.decisions
         if alarms := decisions.alarms:
             self._suspects.update((sent.lanes[alarm.row], alarm.suspects[:]) for alarm in alarms)
@@ -116,8 +148,13 @@ class EpisodeState:
             self._missed.update(lane for lane in sent.lanes if lane in self._memories)
 
     def _apply(self, edits: PackedRequest) -> None:
-        everything = edits.end_all or edits.clear_all
-        for lane in [*self._memories, *self._suspects] if everything else [*edits.ended_lanes, *edits.cleared_lanes]:
+        known = self._memories.keys() | self._suspects.keys() if edits.end_all or edits.clear_all else ()
+        for lane in known if edits.clear_all else edits.cleared_lanes:
+            self._suspects.pop(lane, None)
+            if lane in self._memories:
+                self._cleared.add(lane)
+        for lane in known if edits.end_all else edits.ended_lanes:
             self._memories.pop(lane, None)
             self._suspects.pop(lane, None)
             self._missed.discard(lane)
+            self._cleared.discard(lane)

@@ -29,7 +29,7 @@ RETRY_PAUSES = (0.0, 0.02, 0.05, 0.1, 0.2, 0.4)
 CONNECTING_SECONDS = 2.0
 # An idle stream sends a heartbeat this often, and its header tells a proxy to expect that.
 HEARTBEAT_SECONDS = 5.0
-HEARTBEAT, HEARTBEAT_HEADER = PackedRequest(heartbeat=True).SerializeToString(), ("uwcql-heartbeat", "1")
+HEARTBEAT_HEADER = ("uwcql-heartbeat", "1")
 # The server refuses steps in its replies, so a stream that ends with one of these was cut, perhaps by a proxy.
 CUT_STREAM_CODES = (grpc.StatusCode.OK, grpc.StatusCode.CANCELLED, grpc.StatusCode.INTERNAL, grpc.StatusCode.UNKNOWN)
 CHANNEL_OPTIONS = (
@@ -100,7 +100,7 @@ class ClientSettings:
         return library.insecure_channel(self.address, CHANNEL_OPTIONS)
 
     def _request(self, observation: Observation, proposed_action: ArrayLike | None = None) -> bytes:
-        request = PackedRequest(model=self.model, observation_layout=self._known.shown_layout)
+        request = PackedRequest(model=self.model, expected=self._known.expected)
         values, request.observation_names[:] = self._known.read(observation)
         write_tensor(request.observation, values)
         if proposed_action is not None:
@@ -136,7 +136,7 @@ class ClientSettings:
         if code is grpc.StatusCode.UNAUTHENTICATED:
             message += f" Give the client `token`, or a command {VARIABLES['token']}."
         if code is grpc.StatusCode.UNAVAILABLE and details != SHUTTING_DOWN:
-            message = f"No server answers at {address}. It has stopped, or `uwcql serve` was never started there."
+            message = f"No server answers at {address}. The connection was lost, or no `uwcql serve` runs there."
             if "failed to connect" in details and not any(sign in details for sign in ("refused", "No such file")):
                 what = (
                     "its certificate or ours was not accepted, or it has no TLS"
@@ -166,12 +166,22 @@ class Attempts:
         return pause
 
 
+class Heartbeat:
+    """What an episode's stream sends while idle, if anything. It is apart, so that streams hold no episode alive."""
+
+    content = b""
+
+
 class Connection:
     """A channel, and what decides when to leave it for a new one."""
 
     def __init__(self, channel: Any) -> None:
         self.channel, self.has_answered = channel, False
         self._opened_at, self.process = time.monotonic(), os.getpid()
+
+    def is_inherited(self) -> bool:
+        """From before a fork. Using, closing or freeing it could hang, or cut the parent's connection."""
+        return self.process != os.getpid()
 
     def is_spent(self, failure: PolicyError) -> bool:
         """A connection that has missed a deadline may have gone silent, which gRPC takes many minutes to notice."""

@@ -6,7 +6,7 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
 import grpc
 from numpy.typing import ArrayLike
@@ -24,7 +24,7 @@ from uwcql.client.protocol import (
 from uwcql.protos.errors import PolicyError
 from uwcql.protos.policy_pb2 import GetModelInfoRequest, GetModelInfoResponse, ModelCard
 
-# After a fork, the channels of the parent. Using, closing or freeing one could hang, or cut the parent's connection.
+# After a fork, the parent's channels are kept here, so that they are never freed.
 _inherited: list[grpc.Channel] = []
 
 
@@ -38,7 +38,10 @@ def _close_channel(channel: grpc.Channel, process: int) -> None:
 class PolicyClient(ClientSettings):
     """Each call or step has `timeout` seconds, and every failure is a `PolicyError`. Threads may share a client."""
 
-    _current: Connection | None = None
+    def __init__(self, *arguments: Any, **settings: Any) -> None:
+        super().__init__(*arguments, **settings)
+        self._current: Connection | None = None
+        self._connections = weakref.WeakValueDictionary[int, Connection]()  # episodes may still be on earlier ones
 
     def __enter__(self) -> Self:
         return self
@@ -47,15 +50,21 @@ class PolicyClient(ClientSettings):
         self.close()
 
     def close(self) -> None:
-        self._is_closed, connection, self._current = True, self._current, None
-        if connection and connection.process == os.getpid():
-            connection.channel.close()
+        self._is_closed = True
+        connections, self._current = list(self._connections.copy().values()), None
+        for connection in connections:
+            if not connection.is_inherited():
+                connection.channel.close()
 
     @property
     def card(self) -> ModelCard:
         """The model card. It is fetched again once a reply shows that the server's model has changed."""
         if self._known.is_outdated():
-            self._fetch_info()
+            try:
+                self._fetch_info()
+            except PolicyError:
+                if self._known.is_empty():  # or else the last one serves: an error's handler may need its bounds
+                    raise
         return self._known.show()
 
     def info(self) -> GetModelInfoResponse:
@@ -92,8 +101,9 @@ class PolicyClient(ClientSettings):
     def _connection(self) -> Connection:
         """It closes once neither this client nor any episode needs it."""
         connection = self._current
-        if not connection or connection.process != os.getpid():
+        if not connection or connection.is_inherited():
             connection = self._current = Connection(self._open_channel(grpc))
+            self._connections[id(connection)] = connection
             weakref.finalize(connection, _close_channel, connection.channel, connection.process).atexit = False
         return connection
 
@@ -171,7 +181,7 @@ class RemoteEpisode(EpisodeState, SplitSteps):
         deadline, attempts = self._waiting[0].deadline, None
         while True:
             stream = self._stream
-            if not stream or stream.connection.process != os.getpid():
+            if not stream or stream.connection.is_inherited():
                 stream = self._connect(self._waiting)
             try:
                 return stream.receive(deadline)
@@ -183,7 +193,7 @@ class RemoteEpisode(EpisodeState, SplitSteps):
 
     def _connect(self, steps: Sequence[SentStep]) -> BlockingStream:
         self._drop_stream()
-        stream = self._stream = BlockingStream(self._client, self._client._connection())
+        stream = self._stream = BlockingStream(self._client, self._client._connection(), self._heartbeat)
         for index, step in enumerate(steps):
             stream.send(step.content if index else step.content + self._opening())
         return stream

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -23,6 +24,8 @@ logger = logging.getLogger(__name__)
 
 # Files are polled, since change notices do not cross network mounts or Kubernetes' swapped links.
 POLL_SECONDS = 0.1
+# How long a version is kept after its replacement and its last stream, for an episode that has lost its connection.
+VERSION_KEPT_SECONDS = 60
 
 
 class ModelFile:
@@ -34,11 +37,18 @@ class ModelFile:
         self.model = Model(path, alarm)
         self.reloads = {"loaded": 0, "refused": 0}
         self._in_use = weakref.WeakValueDictionary({self.model.version: self.model})
+        self._kept_until: dict[Model, float] = {}
 
     def version_or_newest(self, version: str) -> Model:
         return self._in_use.get(version, self.model)
 
+    def keep_a_while(self, model: Model) -> None:
+        self._kept_until[model] = time.monotonic() + VERSION_KEPT_SECONDS
+
     def reload_if_changed(self) -> None:
+        for model, until in self._kept_until.copy().items():
+            if until < time.monotonic():
+                del self._kept_until[model]
         before, self._seen = self._seen, self._signature()
         if self._seen != before or self._seen == self._tried:  # still being written, or nothing new
             return
@@ -57,6 +67,7 @@ class ModelFile:
             )
             return
         if self._signature() == self._tried:  # or it was written to as it was read
+            self.keep_a_while(self.model)
             self.model = self._in_use.setdefault(model.version, model)
             self.reloads["loaded"] += 1
             logger.info("reloaded", extra={"file": str(self.path), "version": model.version})

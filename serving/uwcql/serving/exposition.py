@@ -1,5 +1,6 @@
 """The metrics listener, and all that a scrape reports."""
 
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack
 
@@ -61,12 +62,18 @@ def _model_families(served: Served) -> Iterator[Metric]:
 def _alarm_gauges(served: Served, labels: Labels) -> Iterator[Metric]:
     streams = served.open_streams.copy()  # the event loop goes on changing them
     alarmed = [(lane, model) for lanes, model in streams.items() for lane in lanes.alarmed()]
-    fallbacks = sum(model.has_fallback for _, model in alarmed)
-    sustained = sum(lane.is_over_threshold for lane, _ in alarmed)
-    yield gauge("uwcql_open_lanes", "Episodes under way.", labels, sum(map(len, streams)))
-    yield gauge("uwcql_active_alarms", "Episodes whose alarm is on.", labels, len(alarmed))
-    yield gauge("uwcql_sustained_alarms", "Those whose evidence is still over the threshold.", labels, sustained)
-    yield gauge("uwcql_active_fallbacks", "Episodes that get the fallback action.", labels, fallbacks)
+    now = time.monotonic()
+    fallbacks = [now - lane.alarmed_at for lane, model in alarmed if model.has_fallback]
+    sustained = [now - since for lane, _ in alarmed if (since := lane.sustained_since)]
+    for name, about, value in (
+        ("open_lanes", "Episodes under way.", sum(map(len, streams))),
+        ("active_alarms", "Episodes whose alarm is on.", len(alarmed)),
+        ("sustained_alarms", "Those whose evidence is still over the threshold.", len(sustained)),
+        ("longest_sustained_alarm_seconds", "The longest that such evidence has lasted.", max(sustained, default=0)),
+        ("active_fallbacks", "Episodes that get the fallback action.", len(fallbacks)),
+        ("longest_fallback_seconds", "The longest that one of them has got it.", max(fallbacks, default=0)),
+    ):
+        yield gauge(f"uwcql_{name}", about, labels, value)
 
 
 def start_metrics(catalog: Catalog, gate: Gate, host: str, port: int, stack: ExitStack) -> str:

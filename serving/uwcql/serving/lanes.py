@@ -12,13 +12,15 @@ from uwcql.serving.recording import Recorder, Recording
 class Lane:
     """One episode. Its rows of float32 are kept as bytes, which are the quickest to gather into a batch."""
 
-    __slots__ = ("evidence", "is_over_threshold", "last_step", "recording", "suspects")
+    __slots__ = ("alarmed_at", "evidence", "last_step", "recording", "suspects", "sustained_since")
 
     def __init__(self, recording: Recording | None = None) -> None:
         self.last_step = b""  # the observation, and the action that followed it
         self.evidence = b""
         self.suspects: tuple[str, ...] = ()  # empty while the alarm is off
-        self.is_over_threshold = False  # a false alarm stays on, but its evidence fades
+        # While it is on, by `time.monotonic`: when it fired, and since when its evidence has been over the threshold.
+        self.alarmed_at = 0.0
+        self.sustained_since: float | None = None
         self.recording = recording
 
 

@@ -1,5 +1,6 @@
 """One loaded policy file with its alarm. It decides for rows that have been checked, from any number of streams."""
 
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from uwcql.protos.errors import PolicyError, UwcqlError, first_line
 from uwcql.protos.layout import layout_of
 from uwcql.protos.memory import unless_out_of_memory
 from uwcql.protos.policy_file import file_version
-from uwcql.protos.policy_pb2 import LaneState
+from uwcql.protos.policy_pb2 import LaneState, Layout
 from uwcql.protos.tensors import Floats
 from uwcql.serving.alarm import SUSPECTS, AlarmSettings, suspects
 from uwcql.serving.checks import actions_for, all_finite, as_rows
@@ -68,6 +69,15 @@ class Model:
             raise UwcqlError(f"{path}: {error}") from None
         self.has_fallback = self._fallback is not None
 
+    def check_actions(self, expected: Layout) -> None:
+        own = self.layout
+        if expected.actions not in (0, own.actions) or expected.action_bounds not in (0, own.action_bounds):
+            raise PolicyError(
+                f"The model's actions are not those that this client began with: it now has {self.shape}. "
+                "Check that they suit your plant, then read the card again and open a new episode.",
+                "FAILED_PRECONDITION",
+            )
+
     def in_own_order(self, rows: Floats, names: Sequence[str], layout: int) -> Floats:
         """Rows whose columns are `names`. If there are none, `layout` is the order that their sender expects."""
         own = self.shape.observations
@@ -87,7 +97,7 @@ class Model:
         named = [name for name in state.suspects[:SUSPECTS] if name in self.shape.observations]
         if state.suspects and not named:
             raise PolicyError("The episode's alarm names sensors that this model lacks.", "FAILED_PRECONDITION")
-        lane.suspects = tuple(named)
+        lane.suspects, lane.alarmed_at = tuple(named), time.monotonic()
         if memory_is_ours and (memory := state.memory):
             if len(memory) != self.memory_bytes or not all_finite(np.frombuffer(memory, np.float32)):
                 raise PolicyError("A lane's memory is not one that this model gave.")
@@ -132,9 +142,11 @@ class Model:
         for row, level in enumerate(levels.tolist()):
             lane = lanes[row]
             if lane.suspects or level > 1:
-                raised += not lane.suspects
-                lane.suspects, alarm[row] = lane.suspects or suspects(evidence[row], self.card), True
-                lane.is_over_threshold = level > 1
+                now, alarm[row] = time.monotonic(), True
+                if not lane.suspects:
+                    raised += 1
+                    lane.suspects, lane.alarmed_at, lane.sustained_since = suspects(evidence[row], self.card), now, None
+                lane.sustained_since = (lane.sustained_since or now) if level > 1 else None
                 if self._fallback is not None:
                     actions[row], fallback[row] = self._fallback, True
             blamed.append(lane.suspects)

@@ -9,7 +9,7 @@ from uwcql.client.protocol import SERVICE
 from uwcql.client.wire import Replies
 from uwcql.protos import policy_pb2
 from uwcql.protos.packed_pb2 import PackedRequest
-from uwcql.protos.tensors import read_tensor
+from uwcql.protos.tensors import Floats, read_tensor
 from uwcql.serving.batching import Batcher, Job, decide
 from uwcql.serving.catalog import Catalog, Served
 from uwcql.serving.checks import as_rows
@@ -42,7 +42,7 @@ class PolicyService:
         served, model = self._find(request.model, call)
         given = read_tensor(request.observation, "observation")
         rows = as_rows(given, "observation", model.observation_size)
-        rows = model.in_own_order(rows, request.observation_names, request.observation_layout)
+        rows = _as_expected(rows, request, model)
         return await self._answer(Job(served, model, rows, given.ndim == 2), is_alone=False)
 
     async def _score(self, message: bytes, call: Call) -> bytes:
@@ -51,7 +51,7 @@ class PolicyService:
         _, model = self._find(request.model, call)
         given = read_tensor(request.observation, "observation")
         rows, proposals = model.checked(given, read_tensor(request.proposed_action, "proposed action"))
-        rows = model.in_own_order(rows, request.observation_names, request.observation_layout)
+        rows = _as_expected(rows, request, model)
         step = await self._gate.run(len(rows), lambda: model.decide(rows, proposals))
         return Replies(step, model.version).encode(0, len(rows), given.ndim == 2)
 
@@ -63,6 +63,8 @@ class PolicyService:
             while isinstance(message := await read(), bytes):
                 request = _parse(message, policy_pb2.EpisodeRequest)
                 if request.heartbeat:
+                    if stream:
+                        stream.end_and_clear(request)
                     continue
                 if stream is None:
                     stream = Stream(self._find(request.model, call)[0], request, gate)
@@ -91,6 +93,11 @@ class PolicyService:
         job.served.count(*await self._gate.run(len(job.observations), lambda: decide([job])))
         assert isinstance(job.outcome, bytes)
         return job.outcome
+
+
+def _as_expected(rows: Floats, request: PackedRequest, model: Model) -> Floats:
+    model.check_actions(request.expected)
+    return model.in_own_order(rows, request.observation_names, request.expected.observations)
 
 
 def _parse(message: bytes, public_type: type[Message]) -> PackedRequest:

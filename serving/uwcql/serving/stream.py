@@ -1,6 +1,5 @@
 """One `Episode` stream: its model, its lanes, and what lets a later stream take them over."""
 
-import asyncio
 from collections.abc import Sequence
 
 from uwcql.protos import defaults
@@ -18,8 +17,6 @@ from uwcql.serving.lanes import Lanes
 BARE_OVERHEAD = 4
 # A client hands its lanes' memories back in one request, so they must fit in one beside a step.
 MAX_MEMORY_BYTES = defaults.LEAST_MESSAGE_LIMIT // 2
-# How long a replaced version is kept after a stream that used it, for the client to come back to.
-VERSION_KEPT_SECONDS = 60
 
 
 class Stream:
@@ -28,8 +25,8 @@ class Stream:
     def __init__(self, served: Served, first: PackedRequest, gate: Gate) -> None:
         self._served, self._model = served, served.file.version_or_newest(first.resumption.model_version)
         self._lanes = Lanes(served.recorder, gate.count_lanes)
-        self._expected_layout = first.observation_layout
-        self._expects_own_order = first.observation_layout in (0, self._model.layout.observations)
+        self._expected_layout = first.expected.observations
+        self._expects_own_order = first.expected.observations in (0, self._model.layout.observations)
         self.is_resumable = first.HasField("resumption")
         self._introduction = PackedResponse(layout=self._model.layout).SerializeToString()
         served.open_streams[self._lanes] = self._model
@@ -42,8 +39,12 @@ class Stream:
     def close(self) -> None:
         self._lanes.end(None)
         del self._served.open_streams[self._lanes]
-        if self.is_resumable and self._model is not self._served.file.model:
-            asyncio.get_running_loop().call_later(VERSION_KEPT_SECONDS, id, self._model)  # the timer holds it
+        self._served.file.keep_a_while(self._model)
+
+    def end_and_clear(self, request: PackedRequest) -> None:
+        _check_lane_count(request.lanes, request.ended_lanes, request.cleared_lanes)
+        self._lanes.end(None if request.end_all else request.ended_lanes)
+        self._lanes.clear(None if request.clear_all else request.cleared_lanes)
 
     def job(self, request: PackedRequest, size: int) -> Job:
         """Resets and clears count even if the step that they came with is refused."""
@@ -52,10 +53,8 @@ class Stream:
         applied = None
         has_extras = not 0 < size - BARE_OVERHEAD <= len(request.observation.values)  # most steps carry nothing else
         if has_extras:
-            _check_lane_count(request.lanes, request.ended_lanes, request.cleared_lanes)
+            self.end_and_clear(request)
             ids = request.lanes[:]
-            lanes.end(None if request.end_all else request.ended_lanes)
-            lanes.clear(None if request.clear_all else request.cleared_lanes)
             if request.HasField("applied_action"):
                 applied = read_tensor(request.applied_action, "applied action")
         given = read_tensor(request.observation, "observation")
@@ -85,12 +84,7 @@ class Stream:
 
     def _take_over(self, first: PackedRequest) -> None:
         earlier, model = first.resumption, self._model
-        if earlier.action_layout not in (0, model.layout.actions):
-            raise PolicyError(
-                f"This episode began with other actions: the model now has {model.shape}. "
-                "Check that they suit your plant, and open a new episode.",
-                "FAILED_PRECONDITION",
-            )
+        model.check_actions(first.expected)
         _check_lane_count(earlier.lanes)
         lanes = self._lanes.find_or_start([state.lane for state in earlier.lanes])
         for lane, state in zip(lanes, earlier.lanes, strict=True):

@@ -116,12 +116,13 @@ class TrainingLoop:
         alone, together = self._state_after_trial_update(1), self._state_after_trial_update(most)
         if all(map(torch.equal, alone, together)):
             return ThreadChoice(most)
-        return ThreadChoice(1) if most <= MAX_AUTOMATIC_THREADS else None  # more than that were asked for
+        # So it must stay fixed: at one, which never stalls, unless the user has asked for more than the default.
+        return ThreadChoice(most=1) if most <= MAX_AUTOMATIC_THREADS else None
 
     def _state_after_trial_update(self, threads: int) -> list[Tensor]:
         before = copy.deepcopy(self.checkpoint())
         with using_threads(threads):
-            self._update(~Parts(0))
+            self._update(Parts.BEHAVIOUR | Parts.CRITIC | Parts.ACTOR)
         after = [tensor.clone() for tensor in self.checkpoint().tensors.values()]
         self.restore(before)
         return after
