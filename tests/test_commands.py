@@ -41,6 +41,8 @@ def test_a_stopped_collection_can_be_started_again(stop):
         process.send_signal(stop)
         process.wait()
     assert stop == signal.SIGKILL or not Path("data").exists()
+    uwcql(*arguments, 1, "--out", "beside")
+    assert not list(Path().rglob(".uwcql-partial-*"))
     uwcql(*arguments, 2)
 
 

@@ -26,13 +26,13 @@ ROW = [1100.0, 7.0]
 
 
 class Balanced:
-    def __init__(self, stack, policy, frozen_after):
+    def __init__(self, stack, policy):
         self._stack, self._policy = stack, policy
         front, *self.ports = (free_port() for _ in range(3))
         configuration = (ROOT / "deploy/nginx.conf").read_text()
         for shipped, port in zip((50051, 50061, 50062), (front, *self.ports), strict=True):
             configuration = configuration.replace(f"127.0.0.1:{shipped}", f"127.0.0.1:{port}")
-        Path("nginx.conf").write_text(configuration.replace("timeout 20s", f"timeout {frozen_after}"))
+        Path("nginx.conf").write_text(configuration)
         self.address, self.replicas = f"127.0.0.1:{front}", [self.start(port) for port in self.ports]
         options = ("-p", Path.cwd(), "-c", "nginx.conf", "-e", "stderr", "-g", "daemon off;")
         stack.callback(self._stop, stack.enter_context(running("nginx", *options)))
@@ -52,9 +52,9 @@ class Balanced:
 
 
 @pytest.fixture
-def nginx(point_policy, request):
+def nginx(point_policy):
     with ExitStack() as stack:
-        yield Balanced(stack, point_policy, getattr(request, "param", "20s"))
+        yield Balanced(stack, point_policy)
 
 
 def test_a_rolling_restart_fails_no_episode(nginx):
@@ -107,9 +107,7 @@ def test_many_episodes_and_many_clients_are_open_at_once(nginx, clients, episode
 
 IDLE = """
 import asyncio, sys
-from uwcql.client import AsyncPolicyClient, PolicyClient, asynchronous, blocking_stream
-
-asynchronous.HEARTBEAT_SECONDS = blocking_stream.HEARTBEAT_SECONDS = 0.2
+from uwcql.client import AsyncPolicyClient, PolicyClient
 
 async def main():
     episodes = PolicyClient(sys.argv[1]).episode(), AsyncPolicyClient(sys.argv[1]).episode()
@@ -121,7 +119,6 @@ asyncio.run(main())
 """
 
 
-@pytest.mark.parametrize("nginx", ["2s"], indirect=True)
 def test_a_frozen_client_loses_its_streams_and_idle_ones_keep_theirs(nginx):
     requests, step = queue.SimpleQueue(), policy_pb2.EpisodeRequest(observation={"values": ROW}).SerializeToString()
     with (
@@ -131,9 +128,9 @@ def test_a_frozen_client_loses_its_streams_and_idle_ones_keep_theirs(nginx):
         without_heartbeats = channel.stream_stream("/uwcql.v1.PolicyService/Episode")(iter(requests.get, None))
         requests.put(step), next(without_heartbeats)
         process.stdout.readline()
-        time.sleep(3)
+        time.sleep(9)  # past the shipped limit
         assert nginx.open_episodes() == 3
         process.send_signal(signal.SIGSTOP)
-        wait_for(lambda: nginx.open_episodes() == 1, 10)
+        wait_for(lambda: nginx.open_episodes() == 1, 25)
         requests.put(step), requests.put(None)
         assert len(list(without_heartbeats)) == 1

@@ -111,7 +111,10 @@ def test_cut_connections_change_no_answer(connect, link, point_policy):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_any_mix_of_lanes_resets_clears_refusals_and_cuts_answers_as_a_local_episode(connect, link, point_policy, seed):
-    rng, episodes = random.Random(seed), (connect(link.address).episode(), LocalPolicy(point_policy, 0.01, 50).episode())
+    rng, episodes = (
+        random.Random(seed),
+        (connect(link.address).episode(), LocalPolicy(point_policy, 0.01, 50).episode()),
+    )
     for _ in range(150):
         lanes, event = rng.sample(range(4), rng.randint(1, 2)), rng.random()
         rows, some = [[1000 + 9 * rng.randint(0, 1), 7] for _ in lanes], rng.choice([lanes, lanes, None])
@@ -306,6 +309,20 @@ def test_dicts_follow_a_restart_with_columns_in_another_order_and_arrays_are_ref
         assert client.act([7, 1100]).action == client.episode().act(PLANT).action == right
 
 
+@pytest.mark.parametrize("streams", [False, True])
+def test_arrays_keep_the_order_of_the_first_answer_until_a_new_one_is_accepted(plants, streams):
+    options = FREE | {"port": free_port()}
+    with PolicyClient(f"127.0.0.1:{options['port']}") as client:
+        with PolicyServer(plants["first"], **options):
+            (client.episode() if streams else client).act([1100, 7])
+        with PolicyServer(plants["swapped"], **options):
+            for _ in range(2):
+                assert refusal(client.act, [1100, 7])[0] == refusal(client.episode().act, [1100, 7])[0]
+                assert client.card.observation_names == ["pressure", "level"]  # as a handler might read it
+            client.info()
+            assert client.act([7, 1100]).action == LocalPolicy(plants["swapped"]).act(PLANT).action
+
+
 def test_a_refused_order_stays_refused_on_a_new_connection(connect, plants):
     with (
         PolicyServer(plants["first"], **FREE) as first,
@@ -320,7 +337,7 @@ def test_a_refused_order_stays_refused_on_a_new_connection(connect, plants):
             assert refusal(episode.act, [1100, 7])[0] == "FAILED_PRECONDITION"
 
 
-def test_actions_in_another_order_are_refused_until_the_card_is_read(connect):
+def test_actions_in_another_order_are_refused_until_they_are_accepted(connect):
     log = write_plant_log("log.csv", {name: name for name in ("level", "valve", "pressure", "profit", "batch")})
     options = FREE | {"port": free_port()}
     client, policies = connect(f"127.0.0.1:{options['port']}"), []

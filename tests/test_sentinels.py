@@ -21,9 +21,10 @@ from uwcql.serving import LocalPolicy
 from uwcql.trainer import export, load_dataset, train
 from uwcql.trainer.config import parse_config
 from uwcql.trainer.data.glitches import sound_rows
-from uwcql.trainer.data.loading import describe
+from uwcql.trainer.data.loading import describe, load_for_policy
 from uwcql.trainer.data.summary import summarize_dataset
 from uwcql.trainer.replay import Replay
+from uwcql.trainer.run_folder import RunFolder
 from uwcql.trainer.scales import Scales
 
 SENTINELS = [-99999, -9999, -999, -999.25, -9999.9, 9999, 32767, -32768, 65535, 3276.7, 2**31 - 1, 1e20, 1e30, -3.4e38]
@@ -75,7 +76,12 @@ def test_just_the_steps_that_touch_a_sentinel_are_left_out(value, place, rows, s
         (60, [-8888], False),
         (60, [12345.6], False),
         (2000, [2e5, 1e6, -54321.5, -9999], False),
-        (2000, [300, 2000], True),
+        (2000, [4095], False),
+        (2000, [-888] * 3, False),
+        (2000, [999, 999, 1500.5, 1500.5], False),
+        (2000, [-999, -888], False),
+        (2000, [-99], False),
+        (2000, [100, 300], True),
     ],
 )
 def test_a_wild_action_sets_no_bound_whatever_it_looks_like(rows, values, are_real):
@@ -84,6 +90,28 @@ def test_a_wild_action_sets_no_bound_whatever_it_looks_like(rows, values, are_re
     card = describe(load_dataset(arrays))
     assert card.action_low[0] >= 10
     assert card.action_high[0] == max(values) if are_real else card.action_high[0] <= 90
+
+
+def test_another_glitch_hides_no_sentinel_and_a_second_setpoint_is_none():
+    arrays = plant(2000)
+    arrays["observations"][[5, 50], 0] = 32767, 20000.5
+    arrays["observations"][:, 1] = np.where(np.arange(2000) // 20 % 10, 150, 20000)
+    observations = load_dataset(arrays).observations
+    assert (len(observations), *observations.max(0)[:2]) == (1898, 20000.5, 20000)
+
+
+@pytest.mark.parametrize("form", [dict, as_table])
+def test_a_trusted_column_keeps_its_values_through_training_and_resuming(form):
+    arrays = plant(400)
+    arrays["actions"][5], arrays["observations"][50, 0] = 2500, -9999
+    data, name = form(arrays), "action_0" if form is dict else "action"
+    run = train(data, columns={"trusted": name}, **QUICK)
+    card = RunFolder(run).card()
+    assert (card.action_high, card.dataset.transitions) == ([2500], 378)
+    assert train(data, out=run, resume=True) == run
+    assert len(load_for_policy(data, card).rewards) == 378
+    with pytest.raises(UwcqlError, match="'valve' to trust"):
+        load_dataset(data, columns={"trusted": "valve"})
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:minari")
@@ -119,7 +147,8 @@ def test_inspect_names_each_column_value_and_count(caplog):
     summary = summarize_dataset(table, columns={"reward": "profit"})
     assert summary["warnings"][0] == (
         "Left out 6 of 57 steps for sentinel values, which mark glitches: "
-        "obs_1 has -999 in 1 row; obs_1 has 32767 in 3 rows; Profit has 9999 in 1 row"
+        "obs_1 has -999 in 1 row; obs_1 has 32767 in 3 rows; Profit has 9999 in 1 row. "
+        "If a column's are real, pass --column trusted=NAME"
     )
     assert (summary["returns"]["max"] < 0, "sentinel" in caplog.text) == (True, False)
 

@@ -55,12 +55,14 @@ class ActRequest(_message.Message):
     def __init__(self, observation: _Optional[_Union[Tensor, _Mapping]] = ..., model: _Optional[str] = ..., observation_names: _Optional[_Iterable[str]] = ..., expected: _Optional[_Union[Layout, _Mapping]] = ...) -> None: ...
 
 class ActResponse(_message.Message):
-    __slots__ = ("decisions", "model_version")
+    __slots__ = ("decisions", "model_version", "layout")
     DECISIONS_FIELD_NUMBER: _ClassVar[int]
     MODEL_VERSION_FIELD_NUMBER: _ClassVar[int]
+    LAYOUT_FIELD_NUMBER: _ClassVar[int]
     decisions: Decisions
     model_version: str
-    def __init__(self, decisions: _Optional[_Union[Decisions, _Mapping]] = ..., model_version: _Optional[str] = ...) -> None: ...
+    layout: Layout
+    def __init__(self, decisions: _Optional[_Union[Decisions, _Mapping]] = ..., model_version: _Optional[str] = ..., layout: _Optional[_Union[Layout, _Mapping]] = ...) -> None: ...
 
 class EpisodeRequest(_message.Message):
     __slots__ = ("observation", "lanes", "applied_action", "ended_lanes", "cleared_lanes", "model", "end_all", "clear_all", "observation_names", "expected", "resumption", "heartbeat")
@@ -159,12 +161,14 @@ class ScoreRequest(_message.Message):
     def __init__(self, observation: _Optional[_Union[Tensor, _Mapping]] = ..., model: _Optional[str] = ..., proposed_action: _Optional[_Union[Tensor, _Mapping]] = ..., observation_names: _Optional[_Iterable[str]] = ..., expected: _Optional[_Union[Layout, _Mapping]] = ...) -> None: ...
 
 class ScoreResponse(_message.Message):
-    __slots__ = ("decisions", "model_version")
+    __slots__ = ("decisions", "model_version", "layout")
     DECISIONS_FIELD_NUMBER: _ClassVar[int]
     MODEL_VERSION_FIELD_NUMBER: _ClassVar[int]
+    LAYOUT_FIELD_NUMBER: _ClassVar[int]
     decisions: Decisions
     model_version: str
-    def __init__(self, decisions: _Optional[_Union[Decisions, _Mapping]] = ..., model_version: _Optional[str] = ...) -> None: ...
+    layout: Layout
+    def __init__(self, decisions: _Optional[_Union[Decisions, _Mapping]] = ..., model_version: _Optional[str] = ..., layout: _Optional[_Union[Layout, _Mapping]] = ...) -> None: ...
 
 class GetModelInfoRequest(_message.Message):
     __slots__ = ("model",)

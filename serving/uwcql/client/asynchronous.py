@@ -50,7 +50,7 @@ class AsyncPolicyClient(ClientSettings):
 
     async def info(self) -> GetModelInfoResponse:
         info = await self._fetch_info()
-        self._known.show()
+        self._known.accept()
         return info
 
     async def check_health(self) -> None:

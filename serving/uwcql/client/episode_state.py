@@ -106,6 +106,7 @@ class EpisodeState:
         self._awaits_layout, self._can_resume = False, response.HasField("layout")
         self._renew_heartbeat()
         if not self.model_version:
+            self._settings._known.meet(response.layout)
             expected, self._expected = self._expected, Layout()
             self._expected.CopyFrom(response.layout)
             self._expected.MergeFrom(expected)  # what the client was told before holds, even if it is now refused

@@ -13,27 +13,36 @@ from uwcql.protos.tensors import Floats, as_floats
 class KnownCard:
     """Requests say which order of columns they were written in, so the server can reorder or refuse them.
 
-    Dicts go with their names. An array is taken to follow the card that the user was last shown, if any, and the
-    actions to be read in that card's order, or else in the first one's.
+    Dicts go with their names. Arrays and actions keep the order that the client first met, until `accept`.
     """
 
     def __init__(self) -> None:
-        self.expected = Layout()
+        self.expected = Layout()  # never the bounds, which each training on a table moves a little
         self.served_version = ""  # that of the latest reply
         self._info = GetModelInfoResponse()
         self._columns: tuple[Sequence[ObservationField], Sequence[str]] = (), ()
-        self._is_doubted = True
+        self._is_doubted, self._may_send_arrays = True, False
 
     def learn(self, info: GetModelInfoResponse) -> None:
-        if self.is_empty():
-            self.expected = Layout(actions=layout_of(info.card).actions)
         self._columns = dict_entries(info.card), info.card.observation_names[:]
         self._info, self.served_version, self._is_doubted = info, info.version, False
+        self.meet(layout_of(info.card))
+
+    def meet(self, layout: Layout) -> None:
+        observations = self.expected.observations or (layout.observations if self._may_send_arrays else 0)
+        self.expected = Layout(observations=observations, actions=self.expected.actions or layout.actions)
 
     def show(self) -> ModelCard:
-        layout = layout_of(self._info.card)  # but not its bounds, which each training on a table moves a little
-        self.expected = Layout(observations=layout.observations, actions=layout.actions)
+        """The user may write arrays by it."""
+        if not self.expected.observations:
+            self._may_send_arrays = True
+            self.meet(layout_of(self._info.card))
         return self._info.card
+
+    def accept(self) -> None:
+        """Expect the latest card's order from now on."""
+        self.expected = Layout()
+        self.show()
 
     def is_empty(self) -> bool:
         return not self._info.version
@@ -50,6 +59,7 @@ class KnownCard:
     def read(self, observation: Observation) -> tuple[Floats, Sequence[str]]:
         """Its values, and their names if it has any."""
         if not is_labelled(observation):
+            self._may_send_arrays = True
             return as_floats(observation, "observation"), ()
         entries, names = self._columns
         try:

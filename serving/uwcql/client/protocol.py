@@ -28,7 +28,7 @@ RETRY_PAUSES = (0.0, 0.02, 0.05, 0.1, 0.2, 0.4)
 # A new connection gets this long to answer, or a timeout shorter than a handshake would never let one open.
 CONNECTING_SECONDS = 2.0
 # An idle stream sends a heartbeat this often, and its header tells a proxy to expect that.
-HEARTBEAT_SECONDS = 5.0
+HEARTBEAT_SECONDS = 2.0
 HEARTBEAT_HEADER = ("uwcql-heartbeat", "1")
 # The server refuses steps in its replies, so a stream that ends with one of these was cut, perhaps by a proxy.
 CUT_STREAM_CODES = (grpc.StatusCode.OK, grpc.StatusCode.CANCELLED, grpc.StatusCode.INTERNAL, grpc.StatusCode.UNKNOWN)
@@ -110,6 +110,8 @@ class ClientSettings:
     def _read_reply(self, reply: bytes) -> Step:
         response = PackedResponse.FromString(reply)
         self._known.served_version = response.model_version
+        if response.HasField("layout"):
+            self._known.meet(response.layout)
         return read_step(response.decisions)
 
     def _open_stream(self, connection: "Connection", *requests: Iterator[bytes]) -> Any:

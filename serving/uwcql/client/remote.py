@@ -68,9 +68,9 @@ class PolicyClient(ClientSettings):
         return self._known.show()
 
     def info(self) -> GetModelInfoResponse:
-        """The served model's `name`, `version` and `card`, and the `names` of all."""
+        """The served model's `name`, `version` and `card`, and the `names` of all. It accepts that card's columns."""
         info = self._fetch_info()
-        self._known.show()
+        self._known.accept()
         return info
 
     def check_health(self) -> None:

@@ -12,6 +12,7 @@ from uwcql.protos.card import evidence_size
 from uwcql.protos.errors import PolicyError, UwcqlError, first_line
 from uwcql.protos.layout import layout_of
 from uwcql.protos.memory import unless_out_of_memory
+from uwcql.protos.packed_pb2 import PackedResponse
 from uwcql.protos.policy_file import file_version
 from uwcql.protos.policy_pb2 import LaneState, Layout
 from uwcql.protos.tensors import Floats
@@ -53,6 +54,7 @@ class Model:
         bounds = tuple(zip(card.action_low, card.action_high, strict=False))
         self.shape = Shape(tuple(card.observation_names), tuple(actions), not self._lacks_q, bounds)
         self.layout = layout_of(card)
+        self.layout_reply = PackedResponse(layout=self.layout).SerializeToString()  # to append to another
         try:
             self._low, self._high = np.array([card.action_low, card.action_high], np.float32)[:, None]
             self._threshold, self._fallback = np.array([alarm.threshold(card.calibration)], np.float32), None
@@ -74,7 +76,7 @@ class Model:
         if expected.actions not in (0, own.actions) or expected.action_bounds not in (0, own.action_bounds):
             raise PolicyError(
                 f"The model's actions are not those that this client began with: it now has {self.shape}. "
-                "Check that they suit your plant, then read the card again and open a new episode.",
+                "Check that they suit your plant, then call `info()` on the client, and open a new episode.",
                 "FAILED_PRECONDITION",
             )
 
@@ -86,7 +88,7 @@ class Model:
         if sorted(names) != sorted(own):
             raise PolicyError(
                 f"The model's observations are now {', '.join(own)[:300]}, which is not what this client was told. "
-                "Send a dict of them, or read the card again and open a new episode.",
+                "Send a dict of them. Or change your arrays, call `info()` on the client, and open a new episode.",
                 "FAILED_PRECONDITION",
             )
         places = {name: index for index, name in enumerate(names)}

@@ -43,7 +43,8 @@ class PolicyService:
         given = read_tensor(request.observation, "observation")
         rows = as_rows(given, "observation", model.observation_size)
         rows = _as_expected(rows, request, model)
-        return await self._answer(Job(served, model, rows, given.ndim == 2), is_alone=False)
+        reply = await self._answer(Job(served, model, rows, given.ndim == 2), is_alone=False)
+        return reply + _layout_if_unknown(request, model)
 
     async def _score(self, message: bytes, call: Call) -> bytes:
         """Proposals are not counted: a caller trying odd actions must not look like a policy in trouble."""
@@ -53,7 +54,7 @@ class PolicyService:
         rows, proposals = model.checked(given, read_tensor(request.proposed_action, "proposed action"))
         rows = _as_expected(rows, request, model)
         step = await self._gate.run(len(rows), lambda: model.decide(rows, proposals))
-        return Replies(step, model.version).encode(0, len(rows), given.ndim == 2)
+        return Replies(step, model.version).encode(0, len(rows), given.ndim == 2) + _layout_if_unknown(request, model)
 
     async def _episode(self, _: object, call: Call) -> None:
         gate, read, write = self._gate, call.context.read, call.context.write
@@ -98,6 +99,10 @@ class PolicyService:
 def _as_expected(rows: Floats, request: PackedRequest, model: Model) -> Floats:
     model.check_actions(request.expected)
     return model.in_own_order(rows, request.observation_names, request.expected.observations)
+
+
+def _layout_if_unknown(request: PackedRequest, model: Model) -> bytes:
+    return b"" if request.expected.observations or not request.HasField("expected") else model.layout_reply
 
 
 def _parse(message: bytes, public_type: type[Message]) -> PackedRequest:

@@ -28,7 +28,7 @@ class Stream:
         self._expected_layout = first.expected.observations
         self._expects_own_order = first.expected.observations in (0, self._model.layout.observations)
         self.is_resumable = first.HasField("resumption")
-        self._introduction = PackedResponse(layout=self._model.layout).SerializeToString()
+        self._introduction = self._model.layout_reply
         served.open_streams[self._lanes] = self._model
         try:
             self._take_over(first)

@@ -21,7 +21,7 @@ from uwcql.evaluator.evaluation import check_episodes, environment_for, open_pol
 from uwcql.evaluator.rollout import ChooseActions, roll_out
 from uwcql.protos import defaults
 from uwcql.protos.errors import UwcqlError, first_line
-from uwcql.protos.files import is_free
+from uwcql.protos.files import STAGING_PREFIX, clear_leftovers, is_free
 from uwcql.protos.policy_pb2 import Environment, ReferenceReturns
 from uwcql.protos.tensors import Floats
 from uwcql.trainer.data.minari_folder import data_folder, write_minari
@@ -52,6 +52,8 @@ def collect(
         raise UwcqlError(f"The noise must be 0 or more, not {noise}.")
     if not is_free(folder):
         raise UwcqlError(f"{folder} already exists. Choose another --out, or delete it first.")
+    for neighbour in {path.parent for path in folder.absolute().parent.glob(f"*/{STAGING_PREFIX}*")}:
+        clear_leftovers(neighbour)  # a collection that was killed may never be given the same --out again
     rng = np.random.default_rng(seed)
 
     with ExitStack() as stack:

@@ -24,6 +24,8 @@ USUAL_NAMES = {
     "truncated": ["truncated"],
     "next_obs": [],  # each observation's name with `next_` before it
 }
+# No role in a table: it lists columns whose every value is real, however much it looks like a sentinel.
+TRUSTED = "trusted"
 REQUIRED = ("obs", "action", "reward")
 SINGLE = ("reward", "episode", "step", "terminated", "truncated")
 # Leaving one of these out would join episodes or hide falls, and what it means is for the user to say.
@@ -39,8 +41,8 @@ def checked_columns(columns: Columns) -> dict[str, list[str]]:
     for key, names in columns.items():
         role = re.sub(r"observations?", "obs", str(key).strip().lower().replace("-", "_"))
         role = role if role in USUAL_NAMES else role.removesuffix("s")
-        if role not in USUAL_NAMES:
-            raise UwcqlError(f"There is no column role {key!r}. The roles are {', '.join(USUAL_NAMES)}.")
+        if role not in (*USUAL_NAMES, TRUSTED):
+            raise UwcqlError(f"There is no column role {key!r}. The roles are {', '.join(USUAL_NAMES)}, {TRUSTED}.")
         listed = [names] if isinstance(names, str) else names
         if not isinstance(listed, Sequence) or not all(isinstance(name, str) for name in listed):
             raise UwcqlError(f"The columns for {role} must be a name or a list of names, not {names!r}.")

@@ -27,7 +27,7 @@ from uwcql.protos.policy_pb2 import ModelCard
 from uwcql.protos.tensors import Floats
 from uwcql.trainer.data import minari_folder, minari_ids, tables
 from uwcql.trainer.data.collecting import builtin_dataset
-from uwcql.trainer.data.columns import Columns, checked_columns, places_of
+from uwcql.trainer.data.columns import TRUSTED, Columns, checked_columns, places_of
 from uwcql.trainer.data.dataset import Dataset, check_size
 from uwcql.trainer.data.flat_arrays import read_mapping
 from uwcql.trainer.data.hdf5_files import read_hdf5
@@ -61,7 +61,9 @@ def load_and_report(source: Source, env_id: str | None, columns: Columns | None)
     """The dataset, and a sentence on the steps that were left out, if any were."""
     place = _locate(source)
     with _reading(source):
-        return _read(place, env_id, columns, keep_totals=False).sound_transitions()
+        return _read(place, env_id, columns, keep_totals=False).sound_transitions(
+            checked_columns(columns or {}).get(TRUSTED, [])
+        )
 
 
 def load_unfiltered(source: Source, env_id: str | None, columns: Columns | None) -> Dataset:
@@ -85,8 +87,9 @@ def _reading(source: Source) -> Iterator[None]:
 
 
 def _read(place: Any, env_id: str | None, columns: Columns | None, keep_totals: bool) -> Log:
-    log = _read_format(place, env_id, checked_columns(columns or {}), keep_totals)
-    if columns and not log.rows.observation_names:
+    roles = checked_columns(columns or {})
+    log = _read_format(place, env_id, roles, keep_totals)
+    if roles.keys() - {TRUSTED} and not log.rows.observation_names:
         raise UwcqlError("it is not a table, so it has no columns to name. Leave them out.")
     return log
 
@@ -194,9 +197,10 @@ def load_for_policy(source: Source, card: ModelCard, columns: Columns | None = N
 
 def policy_columns(source: Source, card: ModelCard, columns: Columns | None = None) -> Columns | None:
     """The card's names one by one, since patterns would take their order from the table."""
-    if not (tables.is_table(source) and card.action_names):
-        return columns
     trained = {role: names.split("\n") for role, names in card.columns.items()}
+    if not (tables.is_table(source) and card.action_names):
+        # Trust goes by name, so it carries over only between data that have no names of their own.
+        return columns if card.action_names or tables.is_table(source) else trained | checked_columns(columns or {})
     exact = {"obs": card.observation_names, "action": card.action_names}
     return (
         trained | {role: [*map(glob.escape, names)] for role, names in exact.items()} | checked_columns(columns or {})

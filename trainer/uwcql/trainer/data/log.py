@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from uwcql.protos.card import default_names
 from uwcql.protos.errors import UwcqlError
 from uwcql.protos.tensors import Flags, Floats
+from uwcql.trainer.data.columns import TRUSTED, matching
 from uwcql.trainer.data.dataset import STEP_ARRAYS, Dataset
 from uwcql.trainer.data.sentinels import action_sentinels, reward_sentinels, rows_with, sentinels_by_column
 
@@ -30,12 +31,10 @@ class Log:
         steps = {name: getattr(self.rows, name)[self.usable] for name in STEP_ARRAYS}
         return replace(self.rows, **steps, episode_lengths=_by_episode(self.usable, self.rows).astype(np.int64))
 
-    def sound_transitions(self) -> tuple[Dataset, str]:
+    def sound_transitions(self, trusted: Sequence[str]) -> tuple[Dataset, str]:
         """Those without sentinels, and a sentence on what was left out, if anything was."""
         rows = self.rows
-        in_sensors = sentinels_by_column(rows.observations, rows.next_observations)
-        in_actions = action_sentinels(rows.actions)
-        in_rewards = reward_sentinels(rows.rewards, rows.terminals, rows.episode_lengths.cumsum() - 1)
+        in_sensors, in_actions, in_rewards = self._sentinels(trusted)
         if not (in_sensors or in_actions or in_rewards.size):
             return self.transitions(), ""
 
@@ -56,14 +55,32 @@ class Log:
         steps = f"{(self.usable & spoiled).sum():,} of {self.usable.sum():,} steps"
         return (
             replace(rows, episode_returns=_by_episode(rewards, rows)).select(kept),
-            f"Left out {steps} for sentinel values, which mark glitches: {findings}",
+            f"Left out {steps} for sentinel values, which mark glitches: {findings}. "
+            f"If a column's are real, pass --column {TRUSTED}=NAME",
         )
+
+    def _sensor_names(self) -> Sequence[str]:
+        rows = self.rows
+        return rows.observation_names or default_names(rows.observations.shape[1], rows.observation_fields)
+
+    def _sentinels(self, trusted: Sequence[str]) -> tuple[dict[int, Floats], dict[int, Floats], Floats]:
+        """Those of the sensors and the actions, by column, and of the reward. A `trusted` column has none."""
+        rows, sensors, actions = self.rows, self._sensor_names(), self.rows.named_actions()
+        for pattern in trusted:
+            if not matching([*sensors, *actions, self.reward_name], [pattern]):
+                raise UwcqlError(f"it has no observation, action or reward {pattern!r} to trust.")
+        in_sensors = sentinels_by_column(rows.observations, rows.next_observations)
+        in_actions = action_sentinels(rows.actions)
+        in_rewards = reward_sentinels(rows.rewards, rows.terminals, rows.episode_lengths.cumsum() - 1)
+        for found, names in ((in_sensors, sensors), (in_actions, actions)):
+            for column in matching(names, trusted):
+                found.pop(column, None)
+        return in_sensors, in_actions, in_rewards[:0] if matching([self.reward_name], trusted) else in_rewards
 
     def _findings(
         self, in_sensors: dict[int, Floats], in_actions: dict[int, Floats], in_rewards: Floats
     ) -> Iterator[str]:
-        rows = self.rows
-        sensors = rows.observation_names or default_names(rows.observations.shape[1], rows.observation_fields)
+        rows, sensors = self.rows, self._sensor_names()
         for column, values in in_sensors.items():
             now, after = rows.observations[:, column], rows.next_observations[:, column]
             # Most readings come twice: as the end of one step, and as the start of the next.

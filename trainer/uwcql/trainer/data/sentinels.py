@@ -4,6 +4,8 @@ Distance alone cannot tell one from a crash penalty, an impact or a rare move of
 look like one and stand apart from the rest of its column.
 """
 
+import math
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -11,23 +13,30 @@ from uwcql.protos.tensors import Flags, Floats
 
 _NINES = [10**digits - 1 for digits in range(3, 11)]
 _NINES += [nines + decimals for nines in (999, 9999, 99999) for decimals in (0.25, 0.9, 0.99)]
-_INTEGER_LIMITS = [2**bits - less for bits in (15, 16, 31, 32, 63, 64) for less in (0, 1)]
+_INTEGER_LIMITS = [2**bits - less for bits in (15, 16, 23, 24, 31, 32, 63, 64) for less in (0, 1)]
 # A 16-bit register often counts tenths or hundredths.
 _SCALED_LIMITS = [limit / scale for limit in (32767, 32768, 65535) for scale in (10, 100)]
 _USUAL_SIZES = np.array([*_NINES, *_INTEGER_LIMITS, *_SCALED_LIMITS], np.float32)
+# As positive numbers, these are too often real.
+_SHORT_NINES = np.array([-99, -99.9, -99.99], np.float32)
 # Nothing that is measured comes near the limit of float32, but many fill values do.
 HUGE = 1e30
 # Any other whole number is one if it is this many times the size of all else in its column, and at least this large.
 LONE_RATIO, LONE_SIZE = 100, 1e4
 # The least size for rewards, whose penalties may be any round number, and for a column that is otherwise all zero.
 LONE_SIZE_UNSCALED = 1e9
+# Below that size, such a number must also be this rare, or it is a second level, like another product's setpoint.
+LONE_SHARE = 0.02
 # In more rows than this share, a value that could be real is: a valve's usual opening, or a switch's "on".
 USUAL_SHARE, SECOND_LEVEL_SHARE = 0.5, 0.25
-# The rarest actions are glitches, whatever they look like, past a gap of this ratio in size, if at least this large.
-WILD_SHARE, WILD_RATIO, WILD_SIZE = 0.01, 50, 1000
-# But an actuator that rests near zero, or has a long tail, really makes such moves. So the others must reach this
-# size, and no more than this many times their median.
-WORKING_SIZE, WORKING_SPREAD = 0.5, 5
+# Other glitches must not hide a sentinel, so a column's range omits this share at each end, or this many at most.
+TRIMMED_SHARE, MOST_TRIMMED = 0.005, 10
+# An action among this share at either end is wild if it lies beyond the others by this many times their size or range.
+WILD_SHARE, WILD_RATIO = 0.01, 5
+# An actuator that is held nearly still, to this share of its setting, does make large moves, and gets this ratio.
+STILL_SHARE, STILL_RATIO = 0.2, 50
+# Nor is any wild that could be a percentage, or that belongs to an actuator which rests near zero or has a long tail.
+PERCENT, RESTING_SIZE, LONG_TAIL_RATIO = 100, 0.5, 5
 _SAMPLE_ROWS = 5000
 
 
@@ -48,15 +57,29 @@ def sentinels_by_column(*tables: Floats) -> dict[int, Floats]:
 def action_sentinels(actions: Floats) -> dict[int, Floats]:
     """An actuator has a range, which a reading has not, and one value far outside it would set the policy's bounds."""
     found = sentinels_by_column(actions)
-    for column in np.flatnonzero(np.maximum(actions.max(0), -actions.min(0)) >= WILD_SIZE).tolist():
+    for column in np.flatnonzero(np.maximum(actions.max(0), -actions.min(0)) > PERCENT).tolist():
         known = found.get(column, np.empty(0, np.float32))
-        values = actions[:, column][~np.isin(actions[:, column], known)]
-        sizes = np.abs(values)
-        top = np.unique(sizes[sizes >= np.quantile(sizes, 1 - WILD_SHARE, method="lower")])
-        past_gap = top[1:][(top[1:] / WILD_RATIO >= top[:-1]) & (top[1:] >= WILD_SIZE)]
-        if past_gap.size and WORKING_SIZE <= top[0] <= WORKING_SPREAD * np.median(sizes):
-            found[column] = np.union1d(known, values[sizes >= past_gap[0]])
+        if (wild := _wild(actions[:, column][~np.isin(actions[:, column], known)])).size:
+            found[column] = np.union1d(known, wild)
     return found
+
+
+def _wild(actions: Floats) -> Floats:
+    low, high = _trimmed_range(actions, math.ceil(WILD_SHARE * len(actions)))
+    size = max(-low, high)
+    if not RESTING_SIZE <= size <= LONG_TAIL_RATIO * np.median(np.abs(actions)):
+        return actions[:0]
+    margin = STILL_RATIO * size if high - low < STILL_SHARE * size else WILD_RATIO * max(size, high - low)
+    return actions[
+        (actions < np.float64(min(low - margin, -PERCENT))) | (actions > np.float64(max(high + margin, PERCENT)))
+    ]
+
+
+def _trimmed_range(values: Floats, count: int) -> tuple[float, float]:
+    """Without the `count` least and the `count` greatest, as far as there are enough."""
+    count = min(count, (len(values) - 1) // 4)
+    low, high = np.partition(values, [count, -1 - count])[[count, -1 - count]].tolist()
+    return low, high
 
 
 def reward_sentinels(rewards: Floats, terminals: Flags, last_rows: NDArray[np.int64]) -> Floats:
@@ -96,7 +119,7 @@ def _apart(column: Floats, lone_size: float) -> tuple[Floats, float, float]:
     while (lone := _lone_size(column[~suspect], lone_size)) is not None:
         suspect |= np.abs(column) == lone
     rest, values = column[~suspect], np.unique(column[suspect])
-    low, high = float(rest.min()), float(rest.max())
+    low, high = _trimmed_range(rest, min(int(TRIMMED_SHARE * len(rest)), MOST_TRIMMED))
     gaps = np.maximum(low - values.astype(np.float64), values.astype(np.float64) - high)
     return values[(gaps > high - low) | ((values < 0) & (low >= 0))], low, high
 
@@ -105,7 +128,7 @@ def _look_like_sentinels(values: Floats) -> Flags:
     sizes = np.abs(values)
     alike: Flags = sizes >= _USUAL_SIZES.min()
     alike[alike] = np.isin(sizes[alike], _USUAL_SIZES) | (sizes[alike] >= HUGE)
-    return alike
+    return alike | np.isin(values, _SHORT_NINES)
 
 
 def _lone_size(values: Floats, least: float) -> float | None:
@@ -113,6 +136,8 @@ def _lone_size(values: Floats, least: float) -> float | None:
     sizes = np.abs(values)
     greatest = float(sizes.max())
     if greatest < least or not greatest.is_integer() or not (others := sizes < greatest).any():
+        return None
+    if greatest < LONE_SIZE_UNSCALED and (~others).sum() > max(1, LONE_SHARE * len(sizes)):
         return None
     second = float(sizes.max(where=others, initial=0))
     return greatest if greatest >= (LONE_RATIO * second if second else LONE_SIZE_UNSCALED) else None

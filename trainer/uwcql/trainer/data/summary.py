@@ -71,9 +71,13 @@ def _suspicions(
     yield from about(
         "These columns never change", [name for name, each in columns.items() if each["min"] == each["max"]]
     )
-    outside = zip(observations.items(), *plausible_range(dataset.observations), strict=True)
-    glitchy = [name for (name, each), low, high in outside if each["min"] < low or each["max"] > high]
-    yield from about("These sensors have a few readings far from the rest, which may be glitches", glitchy)
+    for kind, ranges, values in (
+        ("sensors have a few readings", observations, dataset.observations),
+        ("actions have a few values", actions, dataset.actions),
+    ):
+        outside = zip(ranges.items(), *plausible_range(values), strict=True)
+        glitchy = [name for (name, each), low, high in outside if each["min"] < low or each["max"] > high]
+        yield from about(f"These {kind} far from the rest, which may be glitches", glitchy)
     bounded = zip(actions.items(), card.action_low, card.action_high, strict=True)
     clipped = [name for (name, each), low, high in bounded if each["min"] < low or each["max"] > high]
     yield from about("These actions pass their bounds, and will be clipped", clipped)
