@@ -51,6 +51,10 @@ def default_names(size: int, fields: Sequence[ObservationField]) -> list[str]:
     return [f"{'/'.join(field.path)}[{index}]" for field in fields for index in range(field.size)]
 
 
+def default_action_names(size: int) -> list[str]:
+    return [f"action_{index}" for index in range(size)]
+
+
 def dict_entries(card: ModelCard) -> Sequence[ObservationField]:
     """What an observation holds if it is given as a dict: the entries of its Dict space, or else its named columns."""
     return card.observation_fields or [ObservationField(path=[name], size=1) for name in card.observation_names]

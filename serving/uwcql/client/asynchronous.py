@@ -127,20 +127,20 @@ def _check_process(connection: Connection) -> None:
 
 class _Stream:
     def __init__(self, client: AsyncPolicyClient, heartbeat: Heartbeat) -> None:
-        self._idle_message = heartbeat
+        self._heartbeat = heartbeat
         self._client, self.connection, self._loop = client, client._borrow(), asyncio.get_running_loop()
         self._call: Any = client._open_stream(self.connection)
         self._is_exchanging = False
-        self._heartbeat: asyncio.Task[None] | None = None
+        self._last_beat: asyncio.Task[None] | None = None
         self._timer = self._loop.call_later(HEARTBEAT_SECONDS, self._beat)
 
     async def exchange(self, request: bytes, deadline: float) -> bytes:
         call, self._is_exchanging = self._call, True
         try:
             async with asyncio.timeout(deadline - time.monotonic()):
-                if self._heartbeat:  # a call takes one write at a time
-                    await self._heartbeat
-                    self._heartbeat = None
+                if self._last_beat:  # a call takes one write at a time
+                    await self._last_beat
+                    self._last_beat = None
                 await self._write(request)
                 if not isinstance(reply := await call.read(), bytes):
                     raise self._client._explain_end_of_stream(await call.code(), await call.details())
@@ -168,9 +168,9 @@ class _Stream:
     def _beat(self) -> None:
         if self._call.done():
             return
-        content = self._idle_message.content
-        if content and not self._is_exchanging and (not self._heartbeat or self._heartbeat.done()):
-            self._heartbeat = self._loop.create_task(self._write(content))
+        content = self._heartbeat.content
+        if content and not self._is_exchanging and (not self._last_beat or self._last_beat.done()):
+            self._last_beat = self._loop.create_task(self._write(content))
         self._timer = self._loop.call_later(HEARTBEAT_SECONDS, self._beat)
 
 

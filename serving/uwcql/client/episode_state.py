@@ -41,16 +41,16 @@ class EpisodeState:
         self._cleared: set[int] = set()
 
     def reset(self, lanes: Sequence[int] | None = None) -> None:
-        edits = self._edits = self._edits or PackedRequest()
-        edits.end_all |= lanes is None
-        edits.ended_lanes.extend(() if lanes is None else lane_ids(lanes))
-        self._renew_heartbeat()
+        self._add_edit(PackedRequest(end_all=True) if lanes is None else PackedRequest(ended_lanes=lane_ids(lanes)))
 
     def clear_alarm(self, lanes: Sequence[int] | None = None) -> None:
-        edits = self._edits = self._edits or PackedRequest()
-        edits.clear_all |= lanes is None
-        edits.cleared_lanes.extend(() if lanes is None else lane_ids(lanes))
-        self._renew_heartbeat()
+        self._add_edit(PackedRequest(clear_all=True) if lanes is None else PackedRequest(cleared_lanes=lane_ids(lanes)))
+
+    def _add_edit(self, edit: PackedRequest) -> None:
+        self._edits = self._edits or PackedRequest()
+        self._edits.MergeFrom(edit)
+        if self._can_resume:  # appended, since writing all of them anew for each of many lanes would be slow
+            self._heartbeat.content += edit.SerializeToString()
 
     def _renew_heartbeat(self) -> None:
         """Resets and clears go with the next step. Should that be long in coming, the server's gauges still follow."""

@@ -14,13 +14,7 @@ from numpy.typing import ArrayLike
 from uwcql.client.blocking_stream import BlockingStream
 from uwcql.client.episode_state import EpisodeState, SentStep
 from uwcql.client.policy import Observation, SplitSteps, Step
-from uwcql.client.protocol import (
-    HEALTH_CHECK,
-    SERVICE,
-    Attempts,
-    ClientSettings,
-    Connection,
-)
+from uwcql.client.protocol import HEALTH_CHECK, SERVICE, Attempts, ClientSettings, Connection
 from uwcql.protos.errors import PolicyError
 from uwcql.protos.policy_pb2 import GetModelInfoRequest, GetModelInfoResponse, ModelCard
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from uwcql.client.policy import OUTPUTS, Step
-from uwcql.protos.card import evidence_size
+from uwcql.protos.card import default_action_names, evidence_size
 from uwcql.protos.errors import PolicyError, UwcqlError, first_line
 from uwcql.protos.layout import layout_of
 from uwcql.protos.memory import unless_out_of_memory
@@ -50,7 +50,7 @@ class Model:
         self.outputs = [name for name in OUTPUTS if name not in card.absent_outputs]
         self._episode_outputs = [*self.outputs[:-1], "episode_uncertainty", "level", "evidence"]
         self._lacks_q = len(self.outputs) < len(OUTPUTS)
-        actions = card.action_names or [f"action_{index}" for index in range(self.action_size)]
+        actions = card.action_names or default_action_names(self.action_size)
         bounds = tuple(zip(card.action_low, card.action_high, strict=False))
         self.shape = Shape(tuple(card.observation_names), tuple(actions), not self._lacks_q, bounds)
         self.layout = layout_of(card)

@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from uwcql.protos.card import default_action_names
 from uwcql.protos.errors import UwcqlError
 from uwcql.protos.policy_pb2 import DatasetSummary, Environment, ObservationField, ReferenceReturns
 from uwcql.protos.tensors import Flags, Floats
@@ -47,7 +48,7 @@ class Dataset:
     before_holes: Flags | None = None
 
     def named_actions(self) -> Sequence[str]:
-        return self.action_names or [f"action_{index}" for index in range(self.actions.shape[1])]
+        return self.action_names or default_action_names(self.actions.shape[1])
 
     def whole_episodes(self) -> Flags:
         """False for fragments, whose returns say nothing: episodes cut off before half the usual length."""

@@ -1,7 +1,8 @@
 """Sentinels: numbers such as -9999 or 32767, which a logger writes where it has no reading.
 
 Distance alone cannot tell one from a crash penalty, an impact or a rare move of a valve. So a sentinel must both
-look like one and stand apart from the rest of its column.
+look like one and stand apart from the rest of its column. Only a rare action far outside its actuator's working range
+need not look like one.
 """
 
 import math
