@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 
 TRAIN = "import sys; from uwcql.trainer import train; train(out=sys.argv[1], steps=int(sys.argv[2]), threads={threads})"
-KEEP_THREADS = "from uwcql.trainer.loop import TrainingLoop; TrainingLoop._thread_choice = lambda _: None; "
+KEEP_THREADS = "from uwcql.trainer.training.loop import TrainingLoop; TrainingLoop._thread_choice = lambda _: None; "
 # The program, and how many copies of it run at once.
 SET_UPS = {
     "alone, held to two threads": (KEEP_THREADS + TRAIN.format(threads=2), 1),

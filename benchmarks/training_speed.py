@@ -17,9 +17,9 @@ import h5py
 import numpy as np
 import tomli_w
 
-from uwcql.protos import defaults
+from uwcql.support import defaults
 from uwcql.trainer import load_dataset
-from uwcql.trainer.config import parse_config
+from uwcql.trainer.algorithms.recipes import parse_config
 
 # Each takes a few seconds.
 OURS = {

@@ -24,7 +24,7 @@ from uwcql.evaluator.faults import FAULTS
 from uwcql.evaluator.rollout import unwrapped
 from uwcql.evaluator.watching import STEPS_BEFORE_FALL, watch
 from uwcql.serving import LocalPolicy, PolicyServer
-from uwcql.serving.alarm import AlarmSettings
+from uwcql.serving.runtime.alarm import AlarmSettings
 from uwcql.trainer import calibrate, export, load_dataset, train
 
 # No tuning has used these episodes.

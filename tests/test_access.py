@@ -10,7 +10,8 @@ from helpers import free_port, metric, refusal, serving, uwcql
 
 from uwcql.client import PolicyClient
 from uwcql.protos.errors import UwcqlError
-from uwcql.serving import PolicyServer, access
+from uwcql.serving import PolicyServer
+from uwcql.serving.transports.grpc import access
 
 ROW = [1234.5, 7.0]
 FREE = {"port": 0, "metrics_port": 0, "grace": 0}

@@ -11,8 +11,9 @@ from numpy.testing import assert_allclose
 
 from uwcql.protos.errors import UwcqlError
 from uwcql.serving import LocalPolicy
-from uwcql.trainer import export, exporting, train
-from uwcql.trainer.run_folder import RunFolder
+from uwcql.trainer import export, train
+from uwcql.trainer.exporting import from_run as exporting
+from uwcql.trainer.runs.folder import RunFolder
 
 STORED = ROOT / "tests/stored/version-1"
 ROWS = np.float32([[850, 7], [1100, 7], [1e30, -1e30]])

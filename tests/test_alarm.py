@@ -13,11 +13,12 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from uwcql.client import PolicyClient, PolicyError
 from uwcql.evaluator import evaluate
-from uwcql.protos import defaults
+from uwcql.protos import limits
 from uwcql.protos.errors import UwcqlError
-from uwcql.serving import LocalPolicy, PolicyServer, recording
-from uwcql.serving.alarm import AlarmSettings
-from uwcql.serving.graph import open_session
+from uwcql.serving import LocalPolicy, PolicyServer
+from uwcql.serving.engine import recording
+from uwcql.serving.runtime.alarm import AlarmSettings
+from uwcql.serving.runtime.graph import open_session
 from uwcql.trainer import calibrate, collect, export, load_dataset, train
 from uwcql.trainer.detector.calibration import fit_tail
 from uwcql.trainer.detector.healthy import held_out_rows
@@ -104,7 +105,7 @@ def test_a_bare_reset_or_clear_covers_every_lane(open_episode, method):
 
 
 def test_lanes_are_limited(open_episode, monkeypatch):
-    monkeypatch.setattr(defaults, "MAX_LANES", 2)
+    monkeypatch.setattr(limits, "MAX_LANES", 2)
     episode = open_episode()
     for lane in range(5):
         episode.act([1000, 7], [lane])

@@ -14,15 +14,16 @@ from uwcql.client import PolicyClient
 from uwcql.evaluator import evaluate
 from uwcql.serving import LocalPolicy, PolicyServer
 from uwcql.trainer import calibrate, export, load_dataset, train
-from uwcql.trainer.algorithms import ALGORITHMS
-from uwcql.trainer.config import TrainConfig, parse_config
+from uwcql.trainer.algorithms.agent import CRITIC_SETTINGS
+from uwcql.trainer.algorithms.recipes import ALGORITHMS, algorithms_that_read, parse_config, used_settings
 from uwcql.trainer.data.loading import describe
-from uwcql.trainer.learner import Learner
-from uwcql.trainer.recipes import READ_ONLY_BY, RECIPES
-from uwcql.trainer.replay import Replay
-from uwcql.trainer.run_folder import RunFolder
+from uwcql.trainer.runs.folder import RunFolder
+from uwcql.trainer.settings.config import TrainConfig
+from uwcql.trainer.training.learner import Learner
+from uwcql.trainer.training.replay import Replay
 
-CHOICES = {name: {"preset" if name == "paper" else "algo": name} for name in RECIPES}
+CHOICES = {name: {"preset" if name == "paper" else "algo": name} for name in ALGORITHMS}
+OPTIONAL_SETTINGS = set(CRITIC_SETTINGS).union(*(algorithm.own_settings for algorithm in ALGORITHMS.values()))
 WITH_ENSEMBLES = CHOICES | {"ensemble": {"ensemble_size": 3}, "paper-ensemble": {"preset": "paper", "ensemble_size": 3}}
 HURRIED = {"discount": 0.8, "critic_learning_rate": 3e-3, "actor_learning_rate": 3e-3, "target_update_rate": 0.05}
 
@@ -90,14 +91,13 @@ def test_without_a_critic_the_q_outputs_are_absent_everywhere(cloned_policy):
 
 def test_an_ensemble_serves_the_variance_between_its_critics(point_file):
     folder = RunFolder(train(point_file, ensemble_size=4, **QUICK))
-    learner = Learner(folder.config(), folder.card()).requires_grad_(False)
-    learner.restore(folder.checkpoint().tensors)
-    scales, policy = learner.agent.scales, LocalPolicy(export(folder.path))
+    agent = folder.agent()
+    scales, policy = agent.scales, LocalPolicy(export(folder.path))
     inputs = (
         scales.normalize_observations(torch.tensor([[1100.0, 7]])),
         scales.normalize_actions(torch.tensor([[20.0]])),
     )
-    values = (learner.agent.critics(*inputs) * scales.reward_scale).numpy()
+    values = (agent.critics(*inputs) * scales.reward_scale).numpy()
     step = policy.score([1100, 7], [20])
     assert values.shape == (4, 1)
     assert_allclose([step.q_value, step.q_variance], [values.mean(), values.var()], rtol=0.01)
@@ -108,7 +108,7 @@ def test_the_paper_preset_has_the_papers_table(point_file):
     uwcql("train", point_file, "--preset", "Paper", "--out", "run", "--config", write_settings("few.toml", steps=2))
     table = {"discount": 0.99, "target_update_rate": 0.005, "batch_size": 256, "actor_width": 256, "critic_width": 256}
     table |= {"actor_learning_rate": 3e-4, "critic_learning_rate": 3e-4, "actor_delay": 2, "dropout_samples": 16}
-    assert table.items() <= RunFolder(Path("run")).config().used_settings().items()
+    assert table.items() <= used_settings(RunFolder(Path("run")).config()).items()
     assert RunFolder(Path("run")).card().training.preset == "paper"
     assert parse_config({"preset": "paper"}).steps == 1_000_000
 
@@ -122,7 +122,7 @@ def test_a_restored_learner_goes_on_exactly(point_file, name):
     first, replay = learner_and_replay(point_file, **CHOICES[name])
     second, _ = learner_and_replay(point_file, **CHOICES[name], seed=1)
     advance(first, replay, range(28, 34))
-    second.restore(first.state_dict())
+    second.load_state_dict(first.state_dict())
     for learner in (first, second):
         advance(learner, replay, range(34, 38))
     assert_close(first.state_dict(), second.state_dict(), rtol=0, atol=0)
@@ -137,23 +137,23 @@ def test_a_setting_changes_an_update_only_for_the_recipes_listed_as_reading_it(p
         learner, generator = Learner(config, describe(dataset)), torch.Generator().manual_seed(0)
         learner.agent.scales.fit(dataset, config.normalize_values)
         replay = Replay(dataset, learner.agent.scales, config)
-        learner.start_values_at(10)  # so that some nudges reach their limit and some do not
+        if learner.agent.has_critics:
+            learner.start_values_at(10)  # so that some nudges reach their limit and some do not
         for step in range(1, 9):
             learner.update(learner.prepare(step), replay, generator)
         return torch.cat([weight.flatten() for weight in learner.agent.parameters()])
 
     unchanged = weights(base)
     # The dropout settings shape the exported file of every critic, and BC's delay would only idle.
-    for setting in READ_ONLY_BY.keys() - {"dropout_rate", "dropout_samples", "actor_delay", "ensemble_size"}:
+    for setting in OPTIONAL_SETTINGS - {"dropout_rate", "dropout_samples", "actor_delay", "ensemble_size"}:
         value = getattr(base, setting)
         other = not value if isinstance(value, bool) else value + 1 if isinstance(value, int) else value / 20 or 0.5
         changes = not torch.equal(weights(base.model_copy(update={setting: other})), unchanged)
-        assert changes == (name in READ_ONLY_BY[setting]), setting
+        assert changes == (name in algorithms_that_read(setting)), setting
 
 
-def test_every_recipe_has_losses_and_sets_only_real_settings():
-    assert ALGORITHMS.keys() == RECIPES.keys()
-    assert set(READ_ONLY_BY).union(*RECIPES.values()) <= TrainConfig.model_fields.keys()
+def test_every_algorithm_names_only_real_settings():
+    assert OPTIONAL_SETTINGS.union(*(each.defaults for each in ALGORITHMS.values())) <= TrainConfig.model_fields.keys()
 
 
 class Recorder(TorchDispatchMode):

@@ -14,13 +14,14 @@ from numpy.testing import assert_allclose, assert_array_equal
 from uwcql.protos.errors import UwcqlError
 from uwcql.protos.policy_pb2 import ModelCard
 from uwcql.serving import LocalPolicy
-from uwcql.serving.graph import open_session
-from uwcql.trainer import calibrate, calibrating, export, train
-from uwcql.trainer.data.recordings import RecordedSteps
+from uwcql.serving.runtime.graph import open_session
+from uwcql.trainer import calibrate, export, train
+from uwcql.trainer.data.readers.recordings import RecordedSteps
 from uwcql.trainer.detector import calibration
 from uwcql.trainer.detector.evidence import Evidence
 from uwcql.trainer.detector.monitor import evidence_model
 from uwcql.trainer.detector.scratch import by_columns
+from uwcql.trainer.exporting import recalibrating as calibrating
 
 STORED = ROOT / "tests/stored/version-1"
 

@@ -107,7 +107,7 @@ def test_help_imports_nothing_heavy():
     assert not re.search(r"\b(numpy|grpc|torch|onnxruntime|gymnasium)\b", imports)
 
 
-@pytest.mark.parametrize("module", ["uwcql.serving", "uwcql.trainer.exporting"])
+@pytest.mark.parametrize("module", ["uwcql.serving", "uwcql.trainer.exporting.from_run"])
 def test_telemetry_is_off_before_onnxruntime_loads(module, monkeypatch):
     monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
     spy = (

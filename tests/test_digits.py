@@ -17,7 +17,8 @@ from uwcql.evaluator.fault_spec import parse_fault
 from uwcql.evaluator.report.page import write_report
 from uwcql.protos.errors import UwcqlError
 from uwcql.serving import LocalPolicy
-from uwcql.trainer import fault_plot, train
+from uwcql.trainer import train
+from uwcql.trainer.demo import fault_plot
 from uwcql.trainer.estimation.estimating import Estimate
 
 

@@ -9,8 +9,8 @@ import pytest
 from helpers import QUICK, ROOT, fetch, serving, uwcql, write_plant_log, write_settings
 
 from uwcql.serving import PolicyServer
-from uwcql.trainer.config import TrainConfig, parse_config
-from uwcql.trainer.recipes import RECIPES
+from uwcql.trainer.algorithms.recipes import ALGORITHMS, parse_config, used_settings
+from uwcql.trainer.settings.config import TrainConfig
 from uwcql.trainer.sweeps.plan import read_jobs
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -26,9 +26,9 @@ def test_the_settings_table_has_each_setting_with_its_default():
 def test_the_table_of_the_other_algorithms_has_their_settings():
     section = (ROOT / "docs/training.md").read_text().split("### Settings of the other")[1].split("##")[0]
     (_, *recipes), *rows = (re.findall(r"[^|` ]+", line) for line in section.splitlines() if line.startswith("| "))
-    assert {row[0] for row in rows} == set().union(*RECIPES.values())
+    assert {row[0] for row in rows} == set().union(*(algorithm.defaults for algorithm in ALGORITHMS.values()))
     for column, recipe in enumerate(recipes, 1):
-        used = parse_config({"preset" if recipe == "paper" else "algo": recipe}).used_settings()
+        used = used_settings(parse_config({"preset" if recipe == "paper" else "algo": recipe}))
         listed = {row[0]: json.loads(row[column]) for row in rows if row[column] != "-"}
         assert listed == {row[0]: used[row[0]] for row in rows if row[0] in used}
 

@@ -9,7 +9,8 @@ from helpers import Point
 from typer import Typer
 from typer.testing import CliRunner
 
-from uwcql.cli.judging import evaluate, report
+from uwcql.cli.evaluating import evaluate
+from uwcql.cli.inspecting import report
 from uwcql.evaluator.faults import FAULTS
 from uwcql.protos.errors import UwcqlError
 

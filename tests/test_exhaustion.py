@@ -12,7 +12,7 @@ from helpers import point_arrays, uwcql, write_hdf5
 from uwcql.cli.failures import explained
 from uwcql.protos.errors import UwcqlError
 from uwcql.trainer import load_dataset
-from uwcql.trainer.data import hdf5_files
+from uwcql.trainer.data.readers import hdf5_files
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="relies on Linux's limits for a process")
 

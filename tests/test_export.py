@@ -15,8 +15,9 @@ from numpy.testing import assert_allclose
 
 from uwcql.protos.errors import UwcqlError
 from uwcql.serving import LocalPolicy
-from uwcql.trainer import calibrate, export, exporting, train
-from uwcql.trainer.critics import Critics
+from uwcql.trainer import calibrate, export, train
+from uwcql.trainer.exporting import from_run as exporting
+from uwcql.trainer.networks.critics import Critics
 
 
 @pytest.fixture(scope="module")

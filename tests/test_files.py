@@ -5,11 +5,11 @@ from pathlib import Path
 import pytest
 from helpers import running
 
-from uwcql.protos.files import staged
+from uwcql.support.atomic_files import staged
 
 WRITER = """
 import sys, time, pathlib
-from uwcql.protos.files import staged
+from uwcql.support.atomic_files import staged
 with staged(pathlib.Path(sys.argv[1])) as path:
     path.write_text("theirs")
     print(flush=True)

@@ -14,10 +14,11 @@ from helpers import QUICK, wait_for
 from torch.torch_version import TorchVersion
 
 from uwcql.protos.errors import UwcqlError
-from uwcql.trainer import gpus, sweep, train
-from uwcql.trainer.capture import WARM_UP_CALLS, Captured
-from uwcql.trainer.config import TrainConfig
-from uwcql.trainer.hardware import resolve_hardware
+from uwcql.trainer import sweep, train
+from uwcql.trainer.hardware import gpus
+from uwcql.trainer.hardware.cuda_graphs import WARM_UP_CALLS, Captured
+from uwcql.trainer.settings.automatic import resolve_hardware
+from uwcql.trainer.settings.config import TrainConfig
 from uwcql.trainer.sweeps import executors, placement
 
 NO_KERNEL = "CUDA error: no kernel image is available for execution on the device"

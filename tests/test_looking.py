@@ -20,9 +20,9 @@ from uwcql.protos.policy_pb2 import Environment
 from uwcql.serving import LocalPolicy
 from uwcql.trainer import estimate, train
 from uwcql.trainer.data.dataset import from_episodes
-from uwcql.trainer.data.summary import summarize_dataset
 from uwcql.trainer.estimation.behaviour import logged_value
-from uwcql.trainer.run_summary import report_run
+from uwcql.trainer.inspection.dataset_summary import summarize_dataset
+from uwcql.trainer.inspection.run_summary import report_run
 
 OWN_ENV = {"env": {"PYTHONPATH": str(ROOT / "tests")}}
 

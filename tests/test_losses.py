@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch import tensor
 from torch.testing import assert_close
 
-from uwcql.trainer import losses
+from uwcql.trainer.algorithms import losses
 
 
 def test_target_takes_the_lower_twin_and_stops_at_terminals():

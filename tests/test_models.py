@@ -13,11 +13,12 @@ from helpers import metric, point_arrays, refusal, serving, uwcql, wait_for
 from numpy.testing import assert_allclose
 
 from uwcql.client import AsyncPolicyClient, PolicyClient, PolicyError
-from uwcql.protos import defaults
+from uwcql.protos import limits
 from uwcql.protos.errors import UwcqlError
 from uwcql.protos.policy_file import sealed
-from uwcql.serving import LocalPolicy, PolicyServer, catalog
-from uwcql.serving.model import Model
+from uwcql.serving import LocalPolicy, PolicyServer
+from uwcql.serving.engine import catalog
+from uwcql.serving.runtime.model import Model
 
 ROW = [1100.0, 7.0]
 FREE = {"port": 0, "metrics_port": 0, "grace": 0}
@@ -148,7 +149,7 @@ def test_stuck_large_requests_stall_no_one_and_are_limited(server, client, monke
         return decide(model, observations, *proposals)
 
     monkeypatch.setattr(Model, "decide", slow_decide)
-    monkeypatch.setattr(defaults, "MAX_LARGE_REQUESTS", 2)
+    monkeypatch.setattr(limits, "MAX_LARGE_REQUESTS", 2)
     with ThreadPoolExecutor(2) as pool:
         stuck = [pool.submit(client.act, [ROW] * 200) for _ in range(2)]
         assert all(entered.acquire(timeout=10) for _ in stuck)
@@ -161,7 +162,7 @@ def test_stuck_large_requests_stall_no_one_and_are_limited(server, client, monke
 
 
 def test_lanes_are_limited_across_streams(client, monkeypatch):
-    monkeypatch.setattr(defaults, "MAX_SERVER_LANES", 5)
+    monkeypatch.setattr(limits, "MAX_SERVER_LANES", 5)
     with client.episode() as first, client.episode() as second:
         first.act([ROW] * 3)
         assert refusal(second.act, [ROW] * 3)[0] == "RESOURCE_EXHAUSTED"

@@ -9,13 +9,13 @@ from hypothesis import strategies as st
 from torch.distributions import Normal, TanhTransform, TransformedDistribution
 from torch.testing import assert_close
 
-from uwcql.serving.graph import open_session
-from uwcql.trainer.actors import BehaviourModel, GaussianActor
-from uwcql.trainer.adam import Adam
-from uwcql.trainer.critics import Critics
+from uwcql.serving.runtime.graph import open_session
 from uwcql.trainer.detector.monitor import OPSET, SHARES, attach_monitor
 from uwcql.trainer.detector.novelty import FeatureDistance
-from uwcql.trainer.scales import Scales
+from uwcql.trainer.networks.actors import BehaviourModel, GaussianActor
+from uwcql.trainer.networks.critics import Critics
+from uwcql.trainer.networks.scales import Scales
+from uwcql.trainer.optimizers.adam import Adam
 
 
 @pytest.fixture

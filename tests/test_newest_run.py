@@ -7,12 +7,12 @@ import psutil
 import pytest
 from helpers import QUICK, ROOT, point_arrays, write_hdf5
 
-from uwcql.protos.defaults import SWEEP_MARKER
 from uwcql.protos.errors import UwcqlError
 from uwcql.serving import LocalPolicy
+from uwcql.support.defaults import SWEEP_MARKER
 from uwcql.trainer import export, train
-from uwcql.trainer.loop import TrainingLoop
-from uwcql.trainer.run_folder import RunFolder
+from uwcql.trainer.runs.folder import RunFolder
+from uwcql.trainer.training.loop import TrainingLoop
 
 STORED = ROOT / "tests/stored/version-1"
 

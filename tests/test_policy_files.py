@@ -15,8 +15,9 @@ from onnx import numpy_helper
 from uwcql.protos.errors import UwcqlError
 from uwcql.protos.onnx_outline_pb2 import OnnxModel
 from uwcql.protos.policy_file import has_external_data, sealed
-from uwcql.serving import LocalPolicy, PolicyServer, graph
-from uwcql.serving.graph import PolicyGraph
+from uwcql.serving import LocalPolicy, PolicyServer
+from uwcql.serving.runtime import graph
+from uwcql.serving.runtime.graph import PolicyGraph
 from uwcql.trainer import calibrate, estimate, export
 
 STORED = ROOT / "tests/stored/version-1"

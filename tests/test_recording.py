@@ -11,7 +11,8 @@ import numpy as np
 from helpers import serving
 
 from uwcql.client import PolicyClient
-from uwcql.serving import PolicyServer, recording
+from uwcql.serving import PolicyServer
+from uwcql.serving.engine import recording
 
 ROW = [1000.0, 7.0]
 

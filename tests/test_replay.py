@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from uwcql.trainer import load_dataset
-from uwcql.trainer.config import parse_config
+from uwcql.trainer.algorithms.recipes import parse_config
 from uwcql.trainer.data.dataset import Dataset
-from uwcql.trainer.merit import episode_weights, merits
-from uwcql.trainer.replay import MAX_SPAN, Replay
-from uwcql.trainer.scales import Scales
+from uwcql.trainer.networks.scales import Scales
+from uwcql.trainer.training.merit import episode_weights, merits
+from uwcql.trainer.training.replay import MAX_SPAN, Replay
 
 EVEN = {"return_preference": 0, "critic_return_preference": 0, "opening_preference": 0, "precision": "float32"}
 

@@ -20,7 +20,8 @@ from numpy.testing import assert_allclose, assert_equal
 from uwcql.client import AsyncPolicyClient, PolicyClient, asynchronous, blocking_stream
 from uwcql.client.protocol import CHANNEL_OPTIONS
 from uwcql.protos import policy_pb2
-from uwcql.serving import LocalPolicy, PolicyServer, stream
+from uwcql.serving import LocalPolicy, PolicyServer
+from uwcql.serving.transports.grpc import stream
 from uwcql.trainer import export, train
 
 FREE = {"port": 0, "metrics_port": 0, "grace": 0}

@@ -19,13 +19,13 @@ from numpy.testing import assert_allclose, assert_array_equal
 from uwcql.protos.errors import UwcqlError
 from uwcql.serving import LocalPolicy
 from uwcql.trainer import export, load_dataset, train
-from uwcql.trainer.config import parse_config
-from uwcql.trainer.data.glitches import sound_rows
+from uwcql.trainer.algorithms.recipes import parse_config
+from uwcql.trainer.data.glitches import rows_without_glitches
 from uwcql.trainer.data.loading import describe, load_for_policy
-from uwcql.trainer.data.summary import summarize_dataset
-from uwcql.trainer.replay import Replay
-from uwcql.trainer.run_folder import RunFolder
-from uwcql.trainer.scales import Scales
+from uwcql.trainer.inspection.dataset_summary import summarize_dataset
+from uwcql.trainer.networks.scales import Scales
+from uwcql.trainer.runs.folder import RunFolder
+from uwcql.trainer.training.replay import Replay
 
 SENTINELS = [-99999, -9999, -999, -999.25, -9999.9, 9999, 32767, -32768, 65535, 3276.7, 2**31 - 1, 1e20, 1e30, -3.4e38]
 
@@ -253,7 +253,7 @@ def test_no_target_spans_a_hole_even_if_the_plant_is_at_rest():
 def test_recorded_episodes_do_not_calibrate_on_one_that_is_held():
     observations = plant(1000)["observations"].astype(np.float32)
     observations[100:150, 1] = 32767
-    assert np.flatnonzero(~sound_rows(observations[:-1], observations[1:])).tolist() == [*range(99, 150)]
+    assert np.flatnonzero(~rows_without_glitches(observations[:-1], observations[1:])).tolist() == [*range(99, 150)]
 
 
 def test_the_policy_is_that_of_the_clean_log():

@@ -23,7 +23,7 @@ from numpy.testing import assert_array_equal, assert_equal
 
 from uwcql.client import PolicyClient, PolicyError
 from uwcql.client.protocol import CHANNEL_OPTIONS
-from uwcql.protos import defaults, policy_pb2
+from uwcql.protos import limits, policy_pb2
 from uwcql.protos.errors import UwcqlError
 from uwcql.protos.policy_file import sealed
 from uwcql.serving import LocalPolicy, PolicyServer
@@ -103,10 +103,10 @@ def test_a_client_always_has_a_deadline(timeout):
 
 
 def test_limits(client, monkeypatch):
-    assert client.act(np.zeros((defaults.MAX_ROWS, 2))).action.shape == (defaults.MAX_ROWS, 1)
-    assert refusal(client.act, np.zeros((defaults.MAX_ROWS + 1, 2)))[0] == "RESOURCE_EXHAUSTED"
-    assert "larger than max" in refusal(client.act, np.zeros(defaults.MAX_MESSAGE_BYTES // 4))[1]
-    monkeypatch.setattr(defaults, "MAX_OPEN_EPISODES", 50)
+    assert client.act(np.zeros((limits.MAX_ROWS, 2))).action.shape == (limits.MAX_ROWS, 1)
+    assert refusal(client.act, np.zeros((limits.MAX_ROWS + 1, 2)))[0] == "RESOURCE_EXHAUSTED"
+    assert "larger than max" in refusal(client.act, np.zeros(limits.MAX_MESSAGE_BYTES // 4))[1]
+    monkeypatch.setattr(limits, "MAX_OPEN_EPISODES", 50)
     with ExitStack() as stack:
         for _ in range(50):
             stack.enter_context(client.episode()).act(ROW)

@@ -21,7 +21,7 @@ from uwcql.evaluator import evaluate
 from uwcql.protos.errors import UwcqlError
 from uwcql.serving import LocalPolicy
 from uwcql.trainer import export, sweep, train
-from uwcql.trainer.run_folder import RunFolder
+from uwcql.trainer.runs.folder import RunFolder
 from uwcql.trainer.sweeps.curves import write_curves
 from uwcql.trainer.sweeps.job import Job, Point, Result
 from uwcql.trainer.sweeps.plan import Plan, read_jobs

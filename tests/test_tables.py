@@ -16,10 +16,11 @@ from numpy.testing import assert_array_equal
 from uwcql.protos.errors import UwcqlError
 from uwcql.serving import LocalPolicy
 from uwcql.trainer import calibrate, export, load_dataset, train
-from uwcql.trainer.data import csv_file, dataset
+from uwcql.trainer.data import dataset
 from uwcql.trainer.data.dataset import STEP_ARRAYS
 from uwcql.trainer.data.loading import load_for_policy
-from uwcql.trainer.run_folder import RunFolder
+from uwcql.trainer.data.readers import csv_file
+from uwcql.trainer.runs.folder import RunFolder
 
 CLEAN = """\
 episode,obs_0,obs_1,action_0,reward,terminated,truncated

@@ -3,9 +3,10 @@ import torch
 from helpers import QUICK
 from safetensors.torch import load_file
 
-from uwcql.trainer import thread_choice, train
-from uwcql.trainer.learner import Learner
-from uwcql.trainer.thread_choice import ThreadChoice
+from uwcql.trainer import train
+from uwcql.trainer.hardware import thread_choice
+from uwcql.trainer.hardware.thread_choice import ThreadChoice
+from uwcql.trainer.training.learner import Learner
 
 # Seconds an update, by the number of threads.
 FREE_CORES, SHARED_CORES = {1: 0.0034, 2: 0.0027}, {1: 0.0034, 2: 0.17}

@@ -19,10 +19,12 @@ from uwcql.protos.errors import UwcqlError
 from uwcql.protos.policy_pb2 import ModelCard
 from uwcql.serving import LocalPolicy
 from uwcql.trainer import export, train
-from uwcql.trainer.config import TrainConfig, parse_config, read_settings
-from uwcql.trainer.divergence import divergence
-from uwcql.trainer.learner import Learner
-from uwcql.trainer.run_folder import RunFolder
+from uwcql.trainer.algorithms.recipes import parse_config, used_settings
+from uwcql.trainer.runs.folder import RunFolder
+from uwcql.trainer.settings.config import TrainConfig
+from uwcql.trainer.settings.parsing import read_settings
+from uwcql.trainer.training.divergence import divergence
+from uwcql.trainer.training.learner import Learner
 
 LONG = QUICK | {"steps": 1200, "checkpoint_every": 100, "log_every": 30}
 
@@ -53,7 +55,7 @@ def test_a_glitch_in_the_log_blinds_neither_the_policy_nor_its_uncertainty():
 
 def test_the_run_folder_has_the_resolved_settings_and_a_log(point_run):
     config = tomllib.loads((point_run / "config.toml").read_text())
-    assert config.keys() == {"format_version", "env", *TrainConfig().used_settings()}
+    assert config.keys() == {"format_version", "env", *used_settings(TrainConfig())}
     assert config["batch_size"] == 64
     assert "auto" not in config.values()
     records = log(point_run)

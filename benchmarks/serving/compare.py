@@ -24,9 +24,9 @@ from uwcql.client.policy import OUTPUTS
 from uwcql.client.protocol import CHANNEL_OPTIONS
 from uwcql.evaluator import evaluate
 from uwcql.evaluator.rollout import roll_out
-from uwcql.protos.card import evidence_size
+from uwcql.protos.memory import MemoryLayout
 from uwcql.serving import LocalPolicy
-from uwcql.serving.graph import onnxruntime, open_session
+from uwcql.serving.runtime.graph import onnxruntime, open_session
 
 ROUNDS = 15
 # Streams, and the steps of each.
@@ -85,7 +85,7 @@ def in_process(policy_file, policy, observations):
     options.log_severity_level = 3
     options.add_session_config_entry("session.force_spinning_stop", "1")  # or it would hold a core in the others' turns
     default = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
-    memory = np.zeros((1, card.observation_size + card.action_size + evidence_size(card)), np.float32)
+    memory = np.zeros((1, card.observation_size + card.action_size + MemoryLayout(card).channels), np.float32)
     episode_outputs = [*OUTPUTS[:-1], "episode_uncertainty", "level", "evidence"]
 
     @contextmanager

@@ -8,9 +8,12 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from uwcql.cli.judging import estimate, evaluate, inspect, report
-from uwcql.cli.making import calibrate, collect, demo, export, sweep, train
+from uwcql.cli.collecting import collect
+from uwcql.cli.evaluating import estimate, evaluate
+from uwcql.cli.exporting import calibrate, export
+from uwcql.cli.inspecting import inspect, report
 from uwcql.cli.serving import health, serve
+from uwcql.cli.training import demo, sweep, train
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (demo, train, export, serve, evaluate, inspect, report, estimate, calibrate, collect, sweep, health):

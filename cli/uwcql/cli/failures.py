@@ -8,7 +8,7 @@ from typing import NoReturn
 import typer
 
 from uwcql.protos.errors import UwcqlError, first_line
-from uwcql.protos.memory import lack_of_memory
+from uwcql.support.out_of_memory import lack_of_memory
 
 INTERRUPTED = 130
 

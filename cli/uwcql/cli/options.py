@@ -4,8 +4,8 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from uwcql.protos import defaults
 from uwcql.protos.errors import UwcqlError
+from uwcql.support import defaults
 
 EnvOption = Annotated[
     str | None, Option(metavar="ID", help="A Gymnasium id, or PACKAGE:ID to import the package that registers it.")

@@ -12,7 +12,7 @@ from typer import Argument, Exit, Option
 from uwcql.cli import display
 from uwcql.cli.failures import explained
 from uwcql.cli.options import FALLBACK_HELP, FALSE_ALARM_HELP, alarm_options
-from uwcql.protos import defaults
+from uwcql.support import defaults
 
 # Read here, with semicolons between models, because Typer would split it at the spaces of "0, 0".
 FALLBACK_VARIABLE = "UWCQL_FALLBACK_ACTION"
@@ -65,7 +65,7 @@ def serve(
     # numpy's BLAS would start a thread for each core, which takes time and memory and is never used.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from uwcql.serving import PolicyServer
-    from uwcql.serving.logs import log_as_json
+    from uwcql.serving.telemetry.logs import log_as_json
 
     log_as_json()
     policies = policies or [defaults.POLICY_FILE]

@@ -14,9 +14,9 @@ import numpy as np
 from gymnasium import spaces
 
 from uwcql.protos.errors import UwcqlError, first_line
-from uwcql.protos.memory import unless_out_of_memory
 from uwcql.protos.policy_pb2 import Environment, ModelCard, ObservationField, ReferenceReturns
 from uwcql.protos.tensors import Floats
+from uwcql.support.out_of_memory import unless_out_of_memory
 
 logger = logging.getLogger(__name__)
 

@@ -27,10 +27,10 @@ from uwcql.evaluator.statistics import confidence_interval
 from uwcql.evaluator.success import Success
 from uwcql.evaluator.video import film
 from uwcql.evaluator.watching import Trace, success, traces, watch
-from uwcql.protos import defaults
 from uwcql.protos.card import normalized_score
 from uwcql.protos.errors import UwcqlError
 from uwcql.protos.policy_pb2 import Environment, ModelCard, ReferenceReturns
+from uwcql.support import defaults
 
 logger = logging.getLogger(__name__)
 

@@ -8,9 +8,9 @@ from functools import partial
 from uwcql.evaluator.environments import make_environment
 from uwcql.evaluator.faults import FAULTS
 from uwcql.evaluator.rollout import Wrap
-from uwcql.protos import defaults
 from uwcql.protos.errors import UwcqlError
 from uwcql.protos.policy_pb2 import Environment, ModelCard
+from uwcql.support import defaults
 
 
 @dataclass(frozen=True)

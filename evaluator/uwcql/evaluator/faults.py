@@ -11,10 +11,10 @@ from gymnasium.envs.mujoco import MujocoEnv
 from numpy.typing import ArrayLike
 
 from uwcql.evaluator.environments import Env, continuous_actions, observation_layout
-from uwcql.protos import defaults
 from uwcql.protos.card import flatten_observation
 from uwcql.protos.errors import UwcqlError
 from uwcql.protos.tensors import Floats
+from uwcql.support import defaults
 
 PUSH_STEPS, PUSH_PERIOD = 5, 25
 

@@ -14,9 +14,9 @@ from uwcql.client import Policy
 from uwcql.evaluator.environments import Env, make_environment
 from uwcql.evaluator.rollout import Wrap, roll_out
 from uwcql.protos.errors import UwcqlError, first_line
-from uwcql.protos.files import check_suffix, staged
 from uwcql.protos.policy_pb2 import Environment
 from uwcql.protos.tensors import Floats
+from uwcql.support.atomic_files import check_suffix, staged
 
 MAX_FRAME_RATE = 30
 _FORMATS: dict[str, dict[str, object]] = {".mp4": {}, ".gif": {"codec": "gif", "pix_fmt_out": "rgb8", "quality": None}}

@@ -1,1 +1,1 @@
-"""The contracts that all parts share: the gRPC service, the model card, errors and defaults."""
+"""The contracts that all parts share: the gRPC service and its limits, the policy file, and errors."""

@@ -60,11 +60,6 @@ def dict_entries(card: ModelCard) -> Sequence[ObservationField]:
     return card.observation_fields or [ObservationField(path=[name], size=1) for name in card.observation_names]
 
 
-def evidence_size(card: ModelCard) -> int:
-    """Three channels for the error of each observation and action dimension, and one for novelty."""
-    return 3 * (card.observation_size + card.action_size) + 1
-
-
 def flatten_observation(observation: Any, fields: Sequence[ObservationField], batch: bool = False) -> Floats:
     """Make one row of an observation, joining the entries of a Dict or Tuple in the order that a model card lists.
 

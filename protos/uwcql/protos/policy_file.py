@@ -7,7 +7,6 @@ from google.protobuf.message import DecodeError, Message
 
 from uwcql.protos.card import ACTOR_METADATA_KEY, METADATA_KEY, card_from_json
 from uwcql.protos.errors import UwcqlError, first_line
-from uwcql.protos.memory import lack_of_memory
 from uwcql.protos.onnx_outline_pb2 import OnnxModel, OnnxTensor
 from uwcql.protos.policy_pb2 import ModelCard
 
@@ -68,9 +67,6 @@ def has_external_data(part: Message) -> bool:
 
 
 def not_onnx(source: object, error: Exception) -> UwcqlError:
-    """For the error of whatever tried to parse it, unless that was no fault of the file's."""
-    if lack_of_memory(error):
-        return UwcqlError(f"There is not enough memory to load {source}.")
     return UwcqlError(f"{source} is damaged or is not an ONNX file: {first_line(error)}")
 
 

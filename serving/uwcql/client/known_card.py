@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from uwcql.client.policy import Observation, by_name, is_labelled
 from uwcql.protos.card import dict_entries
+from uwcql.protos.digests import layout_of
 from uwcql.protos.errors import PolicyError
-from uwcql.protos.layout import layout_of
 from uwcql.protos.policy_pb2 import GetModelInfoResponse, Layout, ModelCard, ObservationField
 from uwcql.protos.tensors import Floats, as_floats
 

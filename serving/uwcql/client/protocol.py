@@ -10,14 +10,15 @@ from typing import Any, Self
 import grpc
 from numpy.typing import ArrayLike
 
+from uwcql.client.credentials import checked_token, read_pem
 from uwcql.client.known_card import KnownCard
 from uwcql.client.policy import Observation, Step
 from uwcql.client.wire import read_step
-from uwcql.protos import defaults
-from uwcql.protos.credentials import checked_token, read_pem
+from uwcql.protos import limits
 from uwcql.protos.errors import SHUTTING_DOWN, PolicyError
 from uwcql.protos.packed_pb2 import PackedRequest, PackedResponse
 from uwcql.protos.tensors import as_floats, write_tensor
+from uwcql.support import defaults
 
 SERVICE = "uwcql.v1.PolicyService"
 HEALTH_CHECK = "/grpc.health.v1.Health/Check"
@@ -34,7 +35,7 @@ HEARTBEAT_HEADER = ("uwcql-heartbeat", "1")
 CUT_STREAM_CODES = (grpc.StatusCode.OK, grpc.StatusCode.CANCELLED, grpc.StatusCode.INTERNAL, grpc.StatusCode.UNKNOWN)
 CHANNEL_OPTIONS = (
     ("grpc.enable_http_proxy", 0),  # gRPC would send even loopback calls to $http_proxy
-    ("grpc.max_receive_message_length", defaults.MAX_MESSAGE_BYTES),
+    ("grpc.max_receive_message_length", limits.MAX_MESSAGE_BYTES),
     ("grpc.use_local_subchannel_pool", 1),  # a new connection must really be new
     ("grpc.enable_retries", 0),  # ours know which requests are safe to repeat
 )

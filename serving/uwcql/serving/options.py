@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from uwcql.protos import defaults
 from uwcql.protos.errors import UwcqlError
-from uwcql.serving.alarm import Fallback
+from uwcql.serving.runtime.alarm import Fallback
+from uwcql.support import defaults
 
 File = str | Path
 

@@ -15,14 +15,14 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from uwcql.client.protocol import SERVICE
-from uwcql.protos import defaults
-from uwcql.serving import access
-from uwcql.serving.catalog import Catalog
-from uwcql.serving.exposition import start_metrics
-from uwcql.serving.gate import WORKERS, Gate
-from uwcql.serving.open_inference import OpenInferenceService
+from uwcql.serving.engine.admission import WORKERS, Admission
+from uwcql.serving.engine.catalog import Catalog
 from uwcql.serving.options import File, ServerOptions
-from uwcql.serving.service import PolicyService
+from uwcql.serving.telemetry.exposition import start_metrics
+from uwcql.serving.transports.grpc import access
+from uwcql.serving.transports.grpc.open_inference import OpenInferenceService
+from uwcql.serving.transports.grpc.service import PolicyService
+from uwcql.support import defaults
 
 if sys.platform == "win32":
     from asyncio import new_event_loop
@@ -62,7 +62,7 @@ class PolicyServer:
             thread.start()
             stack.callback(thread.join)
             stack.callback(self._loop.call_soon_threadsafe, self._loop.stop)
-            self._gate = Gate(stack.enter_context(ThreadPoolExecutor(WORKERS, "uwcql-worker")))
+            self._gate = Admission(stack.enter_context(ThreadPoolExecutor(WORKERS, "uwcql-worker")))
             stack.callback(lambda: self._on_loop(self._stop()))
             self._on_loop(self._start())
             self.metrics_url = start_metrics(

@@ -4,7 +4,7 @@ from typing import Any
 
 from uwcql.client import PolicyClient, PolicyError
 from uwcql.protos.card import card_to_dict
-from uwcql.serving.local import LocalPolicy
+from uwcql.serving.runtime.local import LocalPolicy
 
 
 def summarize_file(path: str) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from uwcql.evaluator import digits
 from uwcql.evaluator.report import charts
 from uwcql.protos.errors import UwcqlError, first_line
-from uwcql.protos.files import check_suffix, staged
+from uwcql.support.atomic_files import check_suffix, staged
 
 MAX_EVALUATION_BYTES = 2**25
 

@@ -2,10 +2,17 @@
 
 from torch import Generator, Tensor
 
-from uwcql.trainer import losses
-from uwcql.trainer.agent import Agent, Metrics
-from uwcql.trainer.replay import Batch
+from uwcql.trainer.algorithms import losses
+from uwcql.trainer.algorithms.agent import Agent, Algorithm, Metrics
+from uwcql.trainer.algorithms.batch import Batch
 
 
 def actor_loss(agent: Agent, batch: Batch, _: Generator) -> tuple[Tensor, Metrics]:
     return losses.cloning_loss(agent.actor(batch.observations), batch.actions), {}
+
+
+ALGORITHM = Algorithm(
+    actor_loss,
+    # Cloning has no published recipe to keep to, so it keeps the default's learning rate and decay.
+    defaults={"actor_delay": 1, "return_preference": 0.0, "opening_preference": 0.0},
+)

@@ -3,11 +3,12 @@
 import torch
 from torch import Generator, Tensor
 
-from uwcql.trainer import losses
-from uwcql.trainer.agent import Agent, Metrics
-from uwcql.trainer.algorithms import sac
+from uwcql.trainer.algorithms import losses, sac
+from uwcql.trainer.algorithms.agent import Agent, Algorithm, Metrics
+from uwcql.trainer.algorithms.batch import Batch
 from uwcql.trainer.algorithms.penalty import values_and_gaps
-from uwcql.trainer.replay import Batch
+from uwcql.trainer.algorithms.published import PUBLISHED_DEFAULTS
+from uwcql.trainer.networks.actors import GaussianActor
 
 
 def critic_loss(agent: Agent, batch: Batch, generator: Generator) -> tuple[Tensor, Metrics]:
@@ -33,3 +34,12 @@ def proposals(agent: Agent, batch: Batch, generator: Generator) -> tuple[Tensor,
     uniform = torch.empty_like(here).uniform_(-1, 1, generator=generator)
     flat = torch.full_like(here[..., 0], losses.uniform_log_density(here.shape[-1]))
     return torch.cat([uniform, here, ahead], dim=1), torch.cat([flat, *log_densities.chunk(2)], dim=1)
+
+
+ALGORITHM = Algorithm(
+    actor_loss,
+    critic_loss,
+    actor=GaussianActor,
+    defaults=PUBLISHED_DEFAULTS | {"actor_learning_rate": 1e-4, "conservative_weight": 5.0, "sampled_actions": 10},
+    own_settings=("conservative_weight", "sampled_actions"),
+)

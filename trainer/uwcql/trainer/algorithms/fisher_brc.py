@@ -5,11 +5,12 @@ from functools import partial
 import torch
 from torch import Generator, Tensor
 
-from uwcql.trainer import losses
-from uwcql.trainer.agent import Agent, Metrics
-from uwcql.trainer.algorithms import sac
-from uwcql.trainer.critics import Critics
-from uwcql.trainer.replay import Batch
+from uwcql.trainer.algorithms import losses, sac
+from uwcql.trainer.algorithms.agent import Agent, Algorithm, Metrics
+from uwcql.trainer.algorithms.batch import Batch
+from uwcql.trainer.algorithms.published import PUBLISHED_DEFAULTS
+from uwcql.trainer.networks.actors import GaussianActor
+from uwcql.trainer.networks.critics import Critics
 
 
 def behaviour_loss(agent: Agent, batch: Batch, _: Generator) -> tuple[Tensor, Metrics]:
@@ -47,3 +48,13 @@ def _log_density(agent: Agent, observations: Tensor, actions: Tensor) -> Tensor:
     assert agent.behaviour
     density: Tensor = agent.behaviour(observations, actions)
     return density
+
+
+ALGORITHM = Algorithm(
+    actor_loss,
+    critic_loss,
+    behaviour_loss,
+    actor=GaussianActor,
+    defaults=PUBLISHED_DEFAULTS,
+    own_settings=("slope_weight", "reward_bonus", "behaviour_share", "behaviour_learning_rate"),
+)

@@ -3,13 +3,14 @@
 import torch
 from torch import Generator, Tensor
 
-from uwcql.trainer import losses
-from uwcql.trainer.agent import Agent, Metrics
-from uwcql.trainer.algorithms import cql
+from uwcql.trainer.algorithms import cql, losses
+from uwcql.trainer.algorithms.agent import Agent, Algorithm, Metrics
+from uwcql.trainer.algorithms.batch import Batch
 from uwcql.trainer.algorithms.penalty import values_and_gaps
-from uwcql.trainer.config import TrainConfig
-from uwcql.trainer.critics import Critics
-from uwcql.trainer.replay import Batch
+from uwcql.trainer.algorithms.published import PUBLISHED_DEFAULTS
+from uwcql.trainer.networks.actors import GaussianActor
+from uwcql.trainer.networks.critics import Critics
+from uwcql.trainer.settings.config import TrainConfig
 
 
 def critic_loss(agent: Agent, batch: Batch, generator: Generator) -> tuple[Tensor, Metrics]:
@@ -32,3 +33,12 @@ def _variance(critics: Critics, states: Tensor, actions: Tensor, config: TrainCo
         return variance
     masks = critics.draw_masks(config.dropout_samples, config.dropout_rate, generator)
     return critics.sampled_variance(states, actions, masks).mean(0)
+
+
+ALGORITHM = Algorithm(
+    cql.actor_loss,
+    critic_loss,
+    actor=GaussianActor,
+    defaults=PUBLISHED_DEFAULTS | {"steps": 1_000_000, "actor_delay": 2, "sampled_actions": 10},
+    own_settings=("sampled_actions", "bellman_weight"),
+)

@@ -3,9 +3,9 @@
 import torch
 from torch import Generator, Tensor
 
-from uwcql.trainer import losses
-from uwcql.trainer.critics import Critics
-from uwcql.trainer.replay import Batch
+from uwcql.trainer.algorithms import losses
+from uwcql.trainer.algorithms.batch import Batch
+from uwcql.trainer.networks.critics import Critics
 
 
 def values_and_gaps(

@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 from torch import Generator, Tensor
 
-from uwcql.trainer import losses
-from uwcql.trainer.agent import Agent, Metrics
-from uwcql.trainer.replay import Batch
+from uwcql.trainer.algorithms import losses
+from uwcql.trainer.algorithms.agent import Agent, Metrics
+from uwcql.trainer.algorithms.batch import Batch
 
 
 def actor_loss(

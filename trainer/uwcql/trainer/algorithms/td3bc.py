@@ -3,10 +3,11 @@
 import torch
 from torch import Generator, Tensor
 
-from uwcql.trainer import losses
-from uwcql.trainer.agent import Agent, Metrics
-from uwcql.trainer.config import TrainConfig
-from uwcql.trainer.replay import Batch
+from uwcql.trainer.algorithms import losses
+from uwcql.trainer.algorithms.agent import Agent, Algorithm, Metrics
+from uwcql.trainer.algorithms.batch import Batch
+from uwcql.trainer.algorithms.published import PUBLISHED_DEFAULTS
+from uwcql.trainer.settings.config import TrainConfig
 
 
 def critic_loss(agent: Agent, batch: Batch, generator: Generator) -> tuple[Tensor, Metrics]:
@@ -27,3 +28,11 @@ def smoothed(actions: Tensor, config: TrainConfig, generator: Generator) -> Tens
     """With TD3's clipped noise, so that a target cannot lean on a narrow peak of the critic."""
     noise = torch.empty_like(actions).normal_(0, config.target_noise, generator=generator)
     return noise.clamp_(-config.target_noise_clip, config.target_noise_clip).add_(actions).clamp_(-1, 1)
+
+
+ALGORITHM = Algorithm(
+    actor_loss,
+    critic_loss,
+    defaults=PUBLISHED_DEFAULTS | {"actor_delay": 2},
+    own_settings=("target_noise", "target_noise_clip", "cloning_weight"),
+)

@@ -5,12 +5,12 @@ import math
 import torch
 from torch import Generator, Tensor
 
-from uwcql.trainer import losses
-from uwcql.trainer.agent import Agent, Metrics
+from uwcql.trainer.algorithms import losses
+from uwcql.trainer.algorithms.agent import Agent, Algorithm, Metrics
+from uwcql.trainer.algorithms.batch import Batch
 from uwcql.trainer.algorithms.penalty import values_and_gaps
 from uwcql.trainer.algorithms.td3bc import smoothed
-from uwcql.trainer.config import TrainConfig
-from uwcql.trainer.replay import Batch
+from uwcql.trainer.settings.config import TrainConfig
 
 
 def critic_loss(agent: Agent, batch: Batch, generator: Generator) -> tuple[Tensor, Metrics]:
@@ -66,3 +66,21 @@ def _proposals(own_actions: Tensor, config: TrainConfig, generator: Generator) -
     nearby = torch.empty_like(uniform).normal_(0, config.sample_noise, generator=generator).add_(centres)
     samples = torch.cat([uniform, nearby.clamp_(-1, 1)], dim=1)
     return samples, losses.proposal_log_density(samples, centres, config.sample_noise)
+
+
+ALGORITHM = Algorithm(
+    actor_loss,
+    critic_loss,
+    own_settings=(
+        "target_noise",
+        "target_noise_clip",
+        "conservative_weight",
+        "penalized_share",
+        "sampled_actions",
+        "sample_noise",
+        "uncertainty_weights",
+        "nudge_size",
+        "nudge_urgency",
+        "nudge_limit",
+    ),
+)

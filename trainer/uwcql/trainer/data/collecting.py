@@ -19,13 +19,13 @@ from uwcql.evaluator.environments import (
 )
 from uwcql.evaluator.evaluation import check_episodes, environment_for, open_policy
 from uwcql.evaluator.rollout import ChooseActions, roll_out
-from uwcql.protos import defaults
 from uwcql.protos.errors import UwcqlError, first_line
-from uwcql.protos.files import STAGING_PREFIX, clear_leftovers, is_free
 from uwcql.protos.policy_pb2 import Environment, ReferenceReturns
 from uwcql.protos.tensors import Floats
-from uwcql.trainer.data.minari_folder import data_folder, write_minari
-from uwcql.trainer.data.minari_ids import id_of, local_folder, register_namespaces
+from uwcql.support import defaults
+from uwcql.support.atomic_files import STAGING_PREFIX, clear_leftovers, is_free
+from uwcql.trainer.data.readers.minari_folder import data_folder, write_minari
+from uwcql.trainer.data.readers.minari_ids import id_of, local_folder, register_namespaces
 
 logger = logging.getLogger(__name__)
 

@@ -18,7 +18,7 @@ def plausible_range(observations: Floats) -> tuple[Floats, Floats]:
     return low - margin, high + margin
 
 
-def sound_rows(observations: Floats, next_observations: Floats, allowance: Floats | float = 0) -> Flags:
+def rows_without_glitches(observations: Floats, next_observations: Floats, allowance: Floats | float = 0) -> Flags:
     """The transitions with a glitch or a sentinel at neither end. `allowance` widens each column's range."""
     low, high = plausible_range(observations)
     low, high = low - allowance, high + allowance

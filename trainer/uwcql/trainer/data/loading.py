@@ -19,20 +19,20 @@ from uwcql.evaluator.environments import (
     given_references,
     make_environment,
 )
-from uwcql.protos import defaults
 from uwcql.protos.card import default_names
 from uwcql.protos.errors import UwcqlError, first_line
-from uwcql.protos.memory import lack_of_memory
 from uwcql.protos.policy_pb2 import ModelCard
 from uwcql.protos.tensors import Floats
-from uwcql.trainer.data import minari_folder, minari_ids, tables
+from uwcql.support import defaults
+from uwcql.support.out_of_memory import lack_of_memory
 from uwcql.trainer.data.collecting import builtin_dataset
 from uwcql.trainer.data.columns import TRUSTED, Columns, checked_columns, places_of
 from uwcql.trainer.data.dataset import Dataset, check_size
-from uwcql.trainer.data.flat_arrays import read_mapping
-from uwcql.trainer.data.hdf5_files import read_hdf5
 from uwcql.trainer.data.log import Log
-from uwcql.trainer.data.recordings import recorded_files
+from uwcql.trainer.data.readers import minari_folder, minari_ids, tables
+from uwcql.trainer.data.readers.flat_arrays import read_mapping
+from uwcql.trainer.data.readers.hdf5_files import read_hdf5
+from uwcql.trainer.data.readers.recordings import recorded_files
 
 logger = logging.getLogger(__name__)
 
@@ -61,7 +61,7 @@ def load_and_report(source: Source, env_id: str | None, columns: Columns | None)
     """The dataset, and a sentence on the steps that were left out, if any were."""
     place = _locate(source)
     with _reading(source):
-        return _read(place, env_id, columns, keep_totals=False).sound_transitions(
+        return _read(place, env_id, columns, keep_totals=False).without_sentinels(
             checked_columns(columns or {}).get(TRUSTED, [])
         )
 

@@ -31,7 +31,7 @@ class Log:
         steps = {name: getattr(self.rows, name)[self.usable] for name in STEP_ARRAYS}
         return replace(self.rows, **steps, episode_lengths=_by_episode(self.usable, self.rows).astype(np.int64))
 
-    def sound_transitions(self, trusted: Sequence[str]) -> tuple[Dataset, str]:
+    def without_sentinels(self, trusted: Sequence[str]) -> tuple[Dataset, str]:
         """Those without sentinels, and a sentence on what was left out, if anything was."""
         rows = self.rows
         in_sensors, in_actions, in_rewards = self._sentinels(trusted)

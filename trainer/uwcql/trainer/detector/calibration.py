@@ -9,16 +9,16 @@ import onnx
 from numpy.typing import NDArray
 
 from uwcql.evaluator.watching import STEPS_BEFORE_FALL
-from uwcql.protos.card import evidence_size
+from uwcql.protos.memory import MemoryLayout
 from uwcql.protos.policy_pb2 import Calibration, ModelCard
 from uwcql.protos.tensors import Flags, Floats
-from uwcql.serving.graph import PolicyGraph
-from uwcql.trainer.data.glitches import sound_rows
+from uwcql.serving.runtime.graph import PolicyGraph
+from uwcql.trainer.data.glitches import rows_without_glitches
 from uwcql.trainer.data.steps import Piece, Steps, lengths_of
 from uwcql.trainer.detector.evidence import Evidence
 from uwcql.trainer.detector.monitor import SHARES, attach_monitor
 from uwcql.trainer.detector.scratch import RowFile, by_columns, row_file
-from uwcql.trainer.policy_writing import file_content
+from uwcql.trainer.exporting.writing import file_content
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ def calibrated(content: bytes, source: object, steps: Steps, description: str, s
     """
     graph = PolicyGraph(content, source)
     card = graph.card
-    channels, errors = evidence_size(card), card.observation_size + card.action_size
+    channels, errors = MemoryLayout(card).channels, card.observation_size + card.action_size
     rows = max(1, PIECE_VALUES // channels)
     sound = _sound_steps(steps, card, rows, scratch)
     lengths = lengths_of(np.flatnonzero(sound), steps.episode_lengths)
@@ -97,7 +97,7 @@ def _sound_steps(steps: Steps, card: ModelCard, rows: int, scratch: Path) -> Fla
     for turn, block in enumerate(by_columns(pairs, count, 2 * sensors, scratch)):
         # NumPy is slow to go along rows that are this short, unless each column lies in one stretch.
         before, after = np.asfortranarray(block[:, 0::2]), np.asfortranarray(block[:, 1::2])
-        sound &= sound_rows(before, after, allowances[turn * sensors :][:sensors])
+        sound &= rows_without_glitches(before, after, allowances[turn * sensors :][:sensors])
     return sound if sound.any() else ~sound
 
 
@@ -107,7 +107,9 @@ def _score(graph: PolicyGraph, pieces: Iterable[Piece], healthy: Flags, scores: 
     bounds = np.array([card.action_low, card.action_high], np.float32)
     sums, done = np.zeros(card.observation_size), 0
     for before, actions, after in pieces:
-        memory = np.hstack([before, actions.clip(*bounds), np.zeros((len(actions), evidence_size(card)), np.float32)])
+        memory = np.hstack(
+            [before, actions.clip(*bounds), np.zeros((len(actions), MemoryLayout(card).channels), np.float32)]
+        )
         scores.append(np.column_stack(graph.run(["surprise", "novelty"], {"observation": after, "memory": memory})))
         sums += after[healthy[done : done + len(after)]].sum(0, np.float64)
         done += len(after)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from uwcql.protos.tensors import Flags, Floats
-from uwcql.serving.graph import open_session
+from uwcql.serving.runtime.graph import open_session
 from uwcql.trainer.detector.monitor import RATE, evidence_model, kept_shares
 
 

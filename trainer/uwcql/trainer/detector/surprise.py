@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from uwcql.trainer.algorithms.losses import student_loss
 from uwcql.trainer.data.dataset import ROUNDING
-from uwcql.trainer.detector.soap import Soap
-from uwcql.trainer.hardware import cpu_precision, keep_freed_memory
-from uwcql.trainer.losses import student_loss
-from uwcql.trainer.scales import INPUT_LIMIT
+from uwcql.trainer.hardware.cpu import cpu_precision, keep_freed_memory
+from uwcql.trainer.networks.scales import INPUT_LIMIT
+from uwcql.trainer.optimizers.soap import Soap
 
 WIDTH, DEPTH = 128, 3
 BATCH_SIZE, LEARNING_RATE, WARM_UP_STEPS = 1024, 2e-2, 30

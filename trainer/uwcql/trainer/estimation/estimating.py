@@ -10,18 +10,18 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from uwcql.evaluator.statistics import critical_t
-from uwcql.protos import defaults
 from uwcql.protos.errors import UwcqlError
 from uwcql.protos.tensors import Floats
 from uwcql.serving import LocalPolicy
+from uwcql.support import defaults
 from uwcql.trainer.data.columns import Columns
 from uwcql.trainer.data.dataset import Dataset
 from uwcql.trainer.data.loading import Source, load_for_policy
 from uwcql.trainer.estimation.behaviour import logged_value
 from uwcql.trainer.estimation.fitted_q import MEMBERS, FittedQ, Transitions
 from uwcql.trainer.estimation.support import supported_share
-from uwcql.trainer.hardware import cpu_precision, keep_freed_memory, using_threads
-from uwcql.trainer.scales import Scales
+from uwcql.trainer.hardware.cpu import cpu_precision, keep_freed_memory, using_threads
+from uwcql.trainer.networks.scales import Scales
 
 MAX_ROWS, MAX_STARTS, SUPPORT_ROWS = 300_000, 5000, 100_000
 LEAST_ROWS = 100

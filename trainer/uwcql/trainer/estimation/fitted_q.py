@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from tqdm import trange
 
-from uwcql.trainer.adam import Adam
-from uwcql.trainer.critics import Critics
+from uwcql.trainer.networks.critics import Critics
+from uwcql.trainer.optimizers.adam import Adam
 
 MEMBERS, WIDTH, BATCH_SIZE = 4, 128, 256
 LEARNING_RATE = 2e-3

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from uwcql.trainer.actors import BehaviourModel
-from uwcql.trainer.adam import Adam
+from uwcql.trainer.networks.actors import BehaviourModel
+from uwcql.trainer.optimizers.adam import Adam
 
 WIDTH, BATCH_SIZE, LEARNING_RATE = 128, 256, 3e-3
 # A tenth of the rows judge, and the model passes over the others this often at most, or it would learn them by heart.

@@ -9,7 +9,7 @@ from matplotlib.colors import TABLEAU_COLORS
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from uwcql.protos.files import staged
+from uwcql.support.atomic_files import staged
 from uwcql.trainer.sweeps.tables import Outcome, algorithm_names, by_dataset, finished
 
 PANEL_INCHES = (3.2, 2.2)

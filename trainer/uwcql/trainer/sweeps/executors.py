@@ -8,8 +8,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
-from uwcql.protos import defaults
 from uwcql.protos.errors import UwcqlError, first_line
+from uwcql.support import defaults
 from uwcql.trainer.sweeps import worker
 from uwcql.trainer.sweeps.job import Job
 from uwcql.trainer.sweeps.placement import Placement, cores, python_command

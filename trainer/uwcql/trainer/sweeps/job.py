@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel, Field, ValidationError
 
-from uwcql.protos import defaults
 from uwcql.protos.errors import UwcqlError
-from uwcql.trainer.config import read_settings
+from uwcql.support import defaults
+from uwcql.trainer.settings.parsing import read_settings
 
 RESULT = "result.json"
 

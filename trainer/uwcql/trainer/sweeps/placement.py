@@ -39,7 +39,9 @@ def gpus_for(jobs: list[Job]) -> list[str]:
 
 def _survey() -> list[str | None]:
     """In a process of its own, since one that has tried a GPU holds some of its memory until it ends."""
-    done = subprocess.run(python_command("uwcql.trainer.gpus"), capture_output=True, text=True, errors="replace")
+    done = subprocess.run(
+        python_command("uwcql.trainer.hardware.gpus"), capture_output=True, text=True, errors="replace"
+    )
     if done.returncode:
         return [f"looking for GPUs ended with status {done.returncode}"]
     return list(json.loads(done.stdout.splitlines()[-1]))

@@ -6,16 +6,18 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from uwcql.evaluator.environments import given_references
 from uwcql.evaluator.evaluation import MAX_EPISODES
-from uwcql.protos import defaults
 from uwcql.protos.errors import UwcqlError
-from uwcql.trainer.config import TrainConfig, explain, parse_config, plain_keys, read_settings
-from uwcql.trainer.data.minari_folder import DATASET_ID, data_folder
-from uwcql.trainer.data.tables import is_table
-from uwcql.trainer.recipes import READ_ONLY_BY, RECIPES
+from uwcql.support import defaults
+from uwcql.trainer.algorithms import PRESETS
+from uwcql.trainer.algorithms.recipes import ALGORITHMS, algorithms_that_read, parse_config, used_settings
+from uwcql.trainer.data.readers.minari_folder import DATASET_ID, data_folder
+from uwcql.trainer.data.readers.tables import is_table
+from uwcql.trainer.settings.config import TrainConfig
+from uwcql.trainer.settings.parsing import parse_fields, plain_keys, read_settings
 from uwcql.trainer.sweeps.job import Job
 
 MAX_RUNS = 10_000
@@ -67,8 +69,8 @@ def read_jobs(path: Path, out: Path, data: Path, env: str | None) -> list[Job]:
             raise UwcqlError(f"{path} asks for more than the limit of {MAX_RUNS:,} runs.")
         rows += [(name, source, seed, settings) for source in datasets for seed in dict.fromkeys(grid.seeds)]
 
-    for key in unread:
-        raise UwcqlError(f"{path}: none of its algorithms reads the setting {key}. Leave it out.")
+    if unread:
+        raise UwcqlError(f"{path}: none of its algorithms reads the setting {min(unread)}. Leave it out.")
     given_columns = {source for _, source, _, settings in rows if settings.get("columns")}
     if given_columns and not any(map(is_table, given_columns)):
         raise UwcqlError(f"{path}: none of the datasets that are given `columns` is a table. Leave it out.")
@@ -93,31 +95,32 @@ def _run_settings(settings: dict[str, Any], source: str, seed: int) -> dict[str,
     given_references(config.references)  # refuses them in the wrong order
     if config.columns and not is_table(source):  # a plan may mix tables with other datasets
         config = config.model_copy(update={"columns": None})
-    return config.used_settings()
+    return used_settings(config)
 
 
 Table = TypeVar("Table", bound=Grid)
 
 
 def _parse(model: type[Table], table: dict[str, Any], path: Path) -> Table:
-    for name in table.keys() & TrainConfig.model_fields.keys() - {"dataset", "seed", "algo"}:
-        raise UwcqlError(f"{path}: {name} is a setting of a run, so it belongs under [settings] or a variant.")
-    try:
-        return model(**table)
-    except ValidationError as error:
-        raise UwcqlError(f"{path}: {explain(error, model.model_fields)}") from None
+    if misplaced := table.keys() & TrainConfig.model_fields.keys() - {"dataset", "seed", "algo"}:
+        raise UwcqlError(
+            f"{path}: {min(misplaced)} is a setting of a run, so it belongs under [settings] or a variant."
+        )
+    return parse_fields(model, table, path)
 
 
 def _plain_name(name: str) -> str:
     """`TD3+BC` and `Fisher_BRC` name the algorithms that they seem to."""
-    recipes = {recipe.replace("-", ""): recipe for recipe in RECIPES}
+    recipes = {recipe.replace("-", ""): recipe for recipe in ALGORITHMS}
     return recipes.get(re.sub(r"[-+_ ]", "", name.lower()), name.lower())
 
 
 def _settings(name: str, shared: dict[str, Any], own: dict[str, Any], is_variant: bool) -> dict[str, Any]:
     """A variant's own settings, over the shared ones that its recipe reads."""
-    if name not in RECIPES and not is_variant:
-        raise UwcqlError(f"There is no algorithm {name!r}. Choose from {', '.join(RECIPES)}, or add [variants.NAME].")
+    if name not in ALGORITHMS and not is_variant:
+        raise UwcqlError(
+            f"There is no algorithm {name!r}. Choose from {', '.join(ALGORITHMS)}, or add [variants.NAME]."
+        )
     if not re.fullmatch(r"\w[\w.+-]{0,99}", name):
         raise UwcqlError(f"The variant {name!r} names a folder, so use up to 100 letters, digits and . + - _ only.")
     for key, value in (shared | own).items():
@@ -129,14 +132,14 @@ def _settings(name: str, shared: dict[str, Any], own: dict[str, Any], is_variant
                 f"In {name}, {key} must be one value. Give each value a variant, and quote a name that has a dot, "
                 'as in [variants."rate-0.001"].'
             )
-    for key in shared.keys() & {"algo", "preset"}:
-        raise UwcqlError(f"{key} cannot be set for all runs. List `algorithms`, or set it in a variant.")
-    if name in RECIPES:
-        own = {"preset" if name == "paper" else "algo": name} | own
+    if choosers := shared.keys() & {"algo", "preset"}:
+        raise UwcqlError(f"{min(choosers)} cannot be set for all runs. List `algorithms`, or set it in a variant.")
+    if name in ALGORITHMS:
+        own = {"preset" if name in PRESETS else "algo": name} | own
     recipe = parse_config(own).recipe
-    if name in RECIPES and recipe != name:
+    if name in ALGORITHMS and recipe != name:
         raise UwcqlError(f"The variant {name} is set to train {recipe}, which would mislabel it. Give it another name.")
-    return {key: value for key, value in shared.items() if recipe in READ_ONLY_BY.get(key, RECIPES)} | own
+    return {key: value for key, value in shared.items() if recipe in algorithms_that_read(key)} | own
 
 
 def _sources(entry: str, data: Path) -> list[str]:

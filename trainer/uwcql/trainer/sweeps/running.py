@@ -8,9 +8,9 @@ from pathlib import Path
 from uwcql.evaluator.digits import margin, number
 from uwcql.evaluator.environments import import_environment
 from uwcql.evaluator.statistics import confidence_interval
-from uwcql.protos import defaults
 from uwcql.protos.errors import UwcqlError, first_line
-from uwcql.protos.files import is_free
+from uwcql.support import defaults
+from uwcql.support.atomic_files import is_free
 from uwcql.trainer.sweeps.curves import write_curves
 from uwcql.trainer.sweeps.executors import Submit, dask_cluster, local_processes
 from uwcql.trainer.sweeps.job import Job

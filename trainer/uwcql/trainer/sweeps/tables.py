@@ -9,7 +9,7 @@ from statistics import fmean, stdev
 from typing import NamedTuple
 
 from uwcql.evaluator.digits import number, number_format
-from uwcql.protos.files import staged
+from uwcql.support.atomic_files import staged
 from uwcql.trainer.sweeps.job import Job, Result
 
 _MEASURES = ("seconds", "mean_return", "score", "dataset_return", "dataset_score")

@@ -9,8 +9,8 @@ from uwcql.evaluator.environments import import_environment
 from uwcql.evaluator.evaluation import environment_for
 from uwcql.protos.card import normalized_score
 from uwcql.protos.errors import UwcqlError
-from uwcql.protos.files import staged
-from uwcql.trainer.config import parse_config
+from uwcql.support.atomic_files import staged
+from uwcql.trainer.algorithms.recipes import parse_config
 from uwcql.trainer.sweeps.job import RESULT, Job, Point, Result
 
 # A change in these is no reason to refuse a run.
@@ -27,9 +27,9 @@ def work(job: Job) -> None:
 def _train_and_score(job: Job) -> None:
     # The process that only hands out jobs need not wait for torch.
     from uwcql.trainer.data.loading import describe, load_dataset
-    from uwcql.trainer.hardware import using_threads
-    from uwcql.trainer.run_folder import RunFolder
-    from uwcql.trainer.training import changed_settings, train
+    from uwcql.trainer.hardware.cpu import using_threads
+    from uwcql.trainer.runs.folder import RunFolder
+    from uwcql.trainer.training.starting import changed_settings, train
 
     run = RunFolder(job.folder)
     env_id = import_environment(job.env) if job.env else job.settings.get("env")

@@ -1,0 +1,105 @@
+"""The commands that describe datasets, runs, policies and servers."""
+
+import dataclasses
+import json
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from uwcql.cli import display
+from uwcql.cli.failures import explained
+from uwcql.cli.options import (
+    ColumnOption,
+    EnvOption,
+    EpisodesOption,
+    FaultOption,
+    JsonOption,
+    ModelOption,
+    ReferencesOption,
+    SeedOption,
+    column_names,
+)
+from uwcql.support import defaults
+
+
+@explained("train")
+def inspect(
+    target: Annotated[str, Argument(help="A dataset, a run folder, a policy file or a server's HOST:PORT.")],
+    env: EnvOption = None,
+    column: ColumnOption = None,
+    references: ReferencesOption = None,
+    model: ModelOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Describe a dataset, a run, a policy file or a live server."""
+    from uwcql.client import PolicyClient
+    from uwcql.client.protocol import is_address
+    from uwcql.serving.summary import summarize_file, summarize_server
+
+    summary: dict[str, Any]
+    with redirect_stdout(sys.stderr):
+        if is_address(target):
+            with PolicyClient.from_environment(target, model) as client:
+                summary = summarize_server(client)
+        elif target.lower().endswith(".onnx"):
+            summary = summarize_file(target)
+        elif _is_run(target):
+            from uwcql.trainer.inspection.run_summary import summarize_run
+            from uwcql.trainer.runs.folder import RunFolder
+
+            summary = summarize_run(RunFolder(Path(target)))
+        else:
+            from uwcql.trainer.inspection.dataset_summary import summarize_dataset
+
+            summary = summarize_dataset(target, env, column_names(column), references)
+    print(json.dumps(summary) if as_json else display.facts(summary))
+
+
+@explained("train")
+def report(
+    target: Annotated[
+        str | None,
+        Argument(help="A run folder, a policy file, a HOST:PORT, or saved `evaluate --json`. Default: the newest run."),
+    ] = None,
+    out: Annotated[Path, Option(help="The page to write.")] = Path(defaults.REPORT_FILE),
+    episodes: EpisodesOption = defaults.EVALUATION_EPISODES,
+    env: EnvOption = None,
+    seed: SeedOption = defaults.SEED,
+    fault: FaultOption = None,
+    references: ReferencesOption = None,
+    model: ModelOption = None,
+) -> None:
+    """Write one HTML page: learning curves, returns, and uncertainty along each episode."""
+    from uwcql.evaluator import evaluate, open_policy
+    from uwcql.evaluator.report.page import read_evaluation, write_report
+    from uwcql.support.atomic_files import check_suffix, staged
+
+    check_suffix(out, ".html")
+    options: dict[str, Any] = {"episodes": episodes, "env": env, "seed": seed, "fault": fault, "references": references}
+    with staged(out) as page:  # first, so that a place that cannot be written costs no episodes
+        if target is None or Path(target).is_dir():
+            _report_run(target, page, options)
+        elif target.lower().endswith(".json"):
+            write_report(page, Path(target).name, read_evaluation(Path(target)))
+        else:
+            with open_policy(target, model) as policy:
+                write_report(page, Path(target).name, dataclasses.asdict(evaluate(policy, **options)))
+    print(f"Wrote {out}")
+
+
+def _report_run(target: str | None, page: Path, options: dict[str, Any]) -> None:
+    from uwcql.evaluator.evaluation import can_run, set_up
+    from uwcql.trainer.inspection.run_summary import report_run
+    from uwcql.trainer.runs.folder import RunFolder
+
+    run = RunFolder(Path(target)) if target else RunFolder.newest()
+    if run.exists() and (options["env"] or can_run(run.card())):
+        set_up(run.card(), **options)  # the export that comes before the evaluation takes long
+    report_run(run.path, page, **options)
+
+
+def _is_run(target: str) -> bool:
+    return Path(target, defaults.RUN_SETTINGS).is_file()

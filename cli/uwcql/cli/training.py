@@ -1,0 +1,87 @@
+"""The commands that train: on one dataset, on many, or as a demo."""
+
+import shlex
+import shutil
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from uwcql.cli import display
+from uwcql.cli.failures import explained
+from uwcql.cli.options import ColumnOption, EnvOption, ReferencesOption, column_names
+from uwcql.support import defaults
+from uwcql.trainer.algorithms import ALGOS, PRESETS
+
+DeviceOption = Annotated[str | None, Option(metavar="auto|cpu|cuda", help="Where to train.")]
+
+
+@explained("train")
+def demo(
+    steps: Annotated[int, Option(help="How many updates to train for.")] = defaults.DEMO_STEPS,
+    device: DeviceOption = None,
+) -> None:
+    """Train, export, serve, evaluate and scrape, on the built-in dataset."""
+    from uwcql.trainer.demo.running import run_demo
+
+    result = run_demo(steps, device)
+    print(f"\n{display.evaluation_report(result.evaluation)}\n")
+    print(f"The plot of one such episode is {result.plot}\n")
+    print(f"Scraped from the server's /metrics:\n{display.uncertainty_metrics(result.scraped_metrics)}\n")
+    # `make demo` runs this from an environment that the user's shell has not activated.
+    if not shutil.which("uwcql") and (script := Path(sys.prefix, "bin", "activate")).is_file():
+        print(f"First: source {shlex.quote(str(script))}")
+    print(display.next_command("serve", result.policy_file))
+
+
+@explained("train")
+def train(
+    dataset: Annotated[
+        str | None,
+        Argument(help="A CSV, Parquet, NumPy or HDF5 file, or a Minari dataset. Default: the built-in dataset."),
+    ] = None,
+    out: Annotated[Path | None, Option(help=f"The run folder. Default: a new one in ./{defaults.RUNS_FOLDER}.")] = None,
+    env: EnvOption = None,
+    column: ColumnOption = None,
+    references: ReferencesOption = None,
+    algo: Annotated[str | None, Option(metavar="|".join(ALGOS), help="UWCQL, the default, or a baseline.")] = None,
+    preset: Annotated[
+        str | None, Option(metavar="|".join(PRESETS), help="UWCQL with its paper's loss and settings.")
+    ] = None,
+    steps: Annotated[int | None, Option(help="How many updates to make.")] = None,
+    seed: Annotated[int | None, Option(help="Equal seeds give equal weights on one machine.")] = None,
+    device: DeviceOption = None,
+    config: Annotated[Path | None, Option(help="A TOML file of settings; options override it.")] = None,
+    resume: Annotated[bool, Option("--resume", help="Go on with --out, or with the newest run.")] = False,
+) -> None:
+    """Train a policy on a dataset."""
+    from uwcql.trainer.training.starting import train
+
+    settings = {"env": env, "algo": algo, "preset": preset, "steps": steps, "seed": seed, "device": device}
+    run = train(
+        dataset, out=out, config=config, resume=resume, columns=column_names(column), references=references, **settings
+    )
+    print(display.next_command("export", run, *display.env_option(env)))
+
+
+@explained("all")
+def sweep(
+    plan: Annotated[Path, Argument(help="A TOML file that lists datasets, algorithms and seeds.")],
+    out: Annotated[
+        Path | None, Option(help=f"The folder for runs and tables. Default: ./{defaults.SWEEPS_FOLDER}/PLAN.")
+    ] = None,
+    data: Annotated[Path, Option(help="The folder that the plan's dataset paths start from.")] = Path(),
+    env: EnvOption = None,
+    workers: Annotated[
+        int | None, Option(help="How many local runs at a time. Default: one for each GPU, or else each core.")
+    ] = None,
+    scheduler: Annotated[str | None, Option(metavar="HOST:PORT", help="Run on this Dask cluster.")] = None,
+) -> None:
+    """Train and score datasets x algorithms x seeds. Run it again to finish what is left."""
+    from uwcql.trainer.sweeps.running import sweep
+
+    result = sweep(plan, out, data=data, env=env, workers=workers, scheduler=scheduler)
+    print(f"{result.table}\nThe table, its CSV and the learning curves are in {result.folder}")
+    result.check_complete()
+    print(display.next_command("export", result.outcomes[0].job.folder))

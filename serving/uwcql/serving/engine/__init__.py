@@ -1,0 +1,1 @@
+"""Serving many models to many callers, whatever carries their requests."""

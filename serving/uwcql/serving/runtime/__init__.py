@@ -1,0 +1,1 @@
+"""Running one policy file, with its episodes' memory and their alarms."""

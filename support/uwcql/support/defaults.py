@@ -1,0 +1,31 @@
+"""Defaults that several parts share. This imports nothing, so `uwcql --help` can show them quickly."""
+
+HOST = "127.0.0.1"
+PORT = 50051
+METRICS_PORT = 9464
+ADDRESS = f"{HOST}:{PORT}"
+TIMEOUT_SECONDS = 5.0
+GRACE_SECONDS = 30.0
+
+POLICY_FILE = "policy.onnx"
+ACTOR_FILE = "actor.onnx"
+CALIBRATED_SUFFIX = "-calibrated"
+RUNS_FOLDER = "runs"
+RUN_SETTINGS = "config.toml"
+SWEEPS_FOLDER = "sweeps"
+SWEEP_MARKER = ".uwcql-sweep"
+# The end of the name of a recording in which the alarm was on.
+ALARM_RECORDING = "-alarm.npz"
+BUILTIN_DATASET = "uwcql/halfcheetah-medium-v0"
+
+DEMO_STEPS = 8000
+EVALUATION_EPISODES = 10
+COLLECTED_EPISODES = 100
+COLLECTED_DATASET = "collected-v0"
+ACTION_NOISE = 0.0
+SEED = 0
+REPORT_FILE = "report.html"
+ESTIMATE_DISCOUNT = 0.99
+ESTIMATE_STEPS = 6000
+FAULT_STEP = 100
+FALSE_ALARM_RATE = 0.01

@@ -1,0 +1,102 @@
+"""What an algorithm consists of, and the networks that its losses work on."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from uwcql.evaluator.rollout import roll_out
+from uwcql.protos.policy_pb2 import Environment, ModelCard
+from uwcql.protos.tensors import Floats
+from uwcql.trainer.algorithms.batch import Batch
+from uwcql.trainer.networks.actors import Actor, BehaviourModel, GaussianActor
+from uwcql.trainer.networks.critics import Critics
+from uwcql.trainer.networks.layers import Dense
+from uwcql.trainer.networks.scales import Scales
+from uwcql.trainer.settings.config import TrainConfig
+
+TWINS = 2
+
+Metrics = dict[str, Tensor]
+# Gives the scalar to minimise, and tensors of any shape whose means are logged under their names.
+Loss = Callable[["Agent", Batch, torch.Generator], tuple[Tensor, Metrics]]
+
+
+# Every algorithm with a critic loss reads these.
+CRITIC_SETTINGS = (
+    "actor_delay",
+    "critic_learning_rate",
+    "critic_return_preference",
+    "layer_norm",
+    "normalize_values",
+    "discount",
+    "trace_decay",
+    "target_update_rate",
+    "dropout_rate",
+    "dropout_samples",
+    "ensemble_size",
+)
+
+
+class Algorithm(NamedTuple):
+    """All that there is to know of an algorithm. It gets a network for each loss that it has.
+
+    Attributes:
+        actor: the kind of policy network.
+        defaults: the settings in which it differs from `TrainConfig`'s defaults.
+        own_settings: those that its losses read. An algorithm that does not list one of them refuses it.
+    """
+
+    actor_loss: Loss
+    critic_loss: Loss | None = None
+    behaviour_loss: Loss | None = None
+    actor: type[Actor] = Actor
+    defaults: Mapping[str, Any] = {}
+    own_settings: tuple[str, ...] = ()
+
+    def lists(self, setting: str) -> bool:
+        return setting in self.own_settings or (self.critic_loss is not None and setting in CRITIC_SETTINGS)
+
+
+class Agent(nn.Module):
+    """It has `critics`, `target_critics` and a `target_actor` only if `has_critics`."""
+
+    def __init__(self, algorithm: Algorithm, config: TrainConfig, card: ModelCard) -> None:
+        super().__init__()
+        self.algorithm, self.config, self.has_critics = algorithm, config, algorithm.critic_loss is not None
+        generator = torch.Generator().manual_seed(config.seed)
+        sizes = card.observation_size, card.action_size
+        self.scales = Scales(card.observation_size, card.action_low[:], card.action_high[:])
+        self.actor = algorithm.actor(*sizes, config.actor_width, generator)
+        if self.has_critics:
+            members = config.ensemble_size or TWINS
+            self.critics = Critics(members, sum(sizes), config.critic_width, config.layer_norm, generator)
+            self.target_actor = copy.deepcopy(self.actor).requires_grad_(False)
+            self.target_critics = copy.deepcopy(self.critics).requires_grad_(False)
+        layer = self.critics.first if self.has_critics else Dense(TWINS, sum(sizes), config.critic_width, generator)
+        self._feature_layers = [layer]  # in a list, which keeps it out of the checkpoint
+        self.behaviour = BehaviourModel(*sizes, config.actor_width, generator) if algorithm.behaviour_loss else None
+
+    def feature_layer(self) -> Dense:
+        """What the detector measures novelty in: a copy of the first critic's first layer, or else a random layer."""
+        return self._feature_layers[0].member(0)
+
+    @torch.no_grad()
+    def choose(self, observations: Floats, _lanes: Sequence[int] = ()) -> Floats:
+        """The policy's actions, in the environment's units."""
+        states = self.scales.normalize_observations(torch.from_numpy(observations).to(self.scales.action_low))
+        return self.scales.restore_actions(self.actor(states)).cpu().numpy()
+
+    def returns(self, environment: Environment, seeds: Sequence[int]) -> list[float]:
+        """What the policy earns in one episode for each seed."""
+        return [episode.total_reward for episode in roll_out(environment, seeds, self.choose)]
+
+    def sample_actions(
+        self, observations: Tensor, generator: torch.Generator, count: int = 1, target: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """`GaussianActor.sample`, for the algorithms that have such an actor."""
+        actor = self.target_actor if target else self.actor
+        assert isinstance(actor, GaussianActor)
+        return actor.sample(observations, count, generator)

@@ -1,0 +1,87 @@
+"""Minari's ids: where a dataset is kept on this machine, and fetching one that is not."""
+
+import logging
+import os
+import re
+from pathlib import Path
+
+from minari.dataset.minari_dataset import parse_dataset_id
+from minari.namespace import NAMESPACE_METADATA_FILENAME, namespace_hierarchy
+from minari.storage.remotes import DEFAULT_REMOTE, get_cloud_storage
+
+from uwcql.protos.errors import UwcqlError, first_line
+from uwcql.support.atomic_files import staged
+from uwcql.support.out_of_memory import unless_out_of_memory
+from uwcql.trainer.data.readers.minari_folder import DATASET_ID, data_folder
+
+logger = logging.getLogger(__name__)
+
+# Minari's own lists pass over hidden folders.
+OTHER_REMOTES = ".remotes"
+
+
+def root_folder() -> Path:
+    """Minari's own function for this also creates the folder, which a mere look must not."""
+    return Path(os.environ.get("MINARI_DATASETS_PATH", Path.home() / ".minari/datasets"))
+
+
+def local_folder(source: str) -> Path:
+    """Two remotes may use one id for different data, so only the usual remote's datasets go by their id alone."""
+    remote, dataset_id = _split(source)
+    if remote == _usual_remote():
+        return root_folder() / dataset_id
+    return root_folder().joinpath(OTHER_REMOTES, *remote.split("://"), dataset_id)
+
+
+def id_of(folder: Path) -> str:
+    """Minari lists a dataset only if its id is its path below the root."""
+    if below := _below_root(folder):
+        if DATASET_ID.fullmatch(below):
+            return below
+        logger.warning("Minari cannot list %s, since that is not an id like team/name-v0.", below)
+    name = re.sub(r"\W", "-", folder.resolve().name)
+    return name if DATASET_ID.fullmatch(name) else f"{name}-v0"
+
+
+def register_namespaces(folder: Path) -> None:
+    """Minari takes the folders above a dataset for namespaces only if each has a file of metadata."""
+    if DATASET_ID.fullmatch(dataset_id := _below_root(folder)):
+        for namespace in namespace_hierarchy(parse_dataset_id(dataset_id)[0]):
+            if not (file := root_folder() / namespace / NAMESPACE_METADATA_FILENAME).exists():
+                with staged(file) as path:
+                    path.write_text("{}")
+
+
+def download(source: str) -> None:
+    logger.info("Downloading %s", source)
+    remote, dataset_id = _split(source)
+    try:
+        # Minari's own function writes in place, so a broken download would later pass for the dataset.
+        with staged(local_folder(source)) as destination:
+            root = destination.with_name("download")
+            get_cloud_storage(remote).download_dataset(dataset_id, root)
+            if not data_folder(root / dataset_id):
+                raise LookupError(f"the remote has no such dataset; `minari list {remote}` shows what it has")
+            (root / dataset_id).rename(destination)
+    except Exception as error:  # Minari passes on whatever its remote's library raises
+        unless_out_of_memory(error)
+        raise UwcqlError(
+            f"{source} is not a file, a folder or a local Minari dataset, and downloading it failed: "
+            f"{first_line(error)}"
+        ) from error
+    register_namespaces(local_folder(source))
+
+
+def _split(source: str) -> tuple[str, str]:
+    """The remote, and the id on it."""
+    remote = match["remote"] if (match := DATASET_ID.fullmatch(source)) else None
+    return (remote, source.removeprefix(f"{remote}/")) if remote else (_usual_remote(), source)
+
+
+def _usual_remote() -> str:
+    return os.environ.get("MINARI_REMOTE", DEFAULT_REMOTE)
+
+
+def _below_root(folder: Path) -> str:
+    folder, root = folder.resolve(), root_folder().resolve()
+    return folder.relative_to(root).as_posix() if root in folder.parents else ""

@@ -1,0 +1,1 @@
+"""Writing policy files: `export` and `calibrate`."""

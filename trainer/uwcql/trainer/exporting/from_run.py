@@ -1,0 +1,117 @@
+"""`export`: from a run folder to one ONNX file that has checked itself."""
+
+import logging
+from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
+from pathlib import Path
+
+from uwcql.evaluator.evaluation import can_run, environment_for
+from uwcql.protos.card import ACTOR_METADATA_KEY, POLICY_FORMAT_VERSION
+from uwcql.protos.errors import UwcqlError
+from uwcql.protos.memory import MemoryLayout
+from uwcql.protos.policy_pb2 import ModelCard, UncertaintySummary
+from uwcql.support import defaults
+from uwcql.support.atomic_files import check_suffix, staged
+from uwcql.trainer.algorithms.agent import Agent
+from uwcql.trainer.data.dataset import Dataset
+from uwcql.trainer.data.steps import DatasetSteps
+from uwcql.trainer.detector.calibration import calibrated
+from uwcql.trainer.detector.healthy import OwnEpisodes
+from uwcql.trainer.detector.surprise import Surprise
+from uwcql.trainer.exporting.checking import check_actor, check_policy
+from uwcql.trainer.exporting.parts import ActorAlone, ServedPolicy
+from uwcql.trainer.exporting.tracing import trace_actor, trace_policy
+from uwcql.trainer.exporting.writing import file_content, keep_aside
+from uwcql.trainer.hardware.cpu import using_threads
+from uwcql.trainer.runs.folder import RunFolder
+from uwcql.trainer.runs.kept_data import KeptData
+
+logger = logging.getLogger(__name__)
+
+
+def export(
+    run: str | Path | None = None,
+    out: str | Path | None = None,
+    unfinished: bool = False,
+    env: str | None = None,
+    actor_only: bool = False,
+) -> Path:
+    """Write the policy of `run`, or of the newest run. `out` is replaced only once the new file passes its checks.
+
+    `env` is the environment to calibrate in, if the run has none or its package must be imported.
+    With `actor_only` the file gives actions and nothing else, for other runtimes. It cannot be served.
+    """
+    out = check_suffix(Path(out or (defaults.ACTOR_FILE if actor_only else defaults.POLICY_FILE)), ".onnx")
+    folder = RunFolder(Path(run)) if run else RunFolder.newest()
+    config, card, checkpoint, sample = folder.config(), folder.card(), folder.checkpoint(), folder.sample()
+    folder.check_not_diverged()
+    if checkpoint.step < config.steps and not unfinished:
+        raise UwcqlError(
+            f"{folder.path} is at step {checkpoint.step} of {config.steps}. "
+            f"Finish it with `{folder.resume_command()}`, or export it as it is with --unfinished."
+        )
+    logger.info("Exporting %s at step %d", folder.path, checkpoint.step)
+    if env:
+        environment, references = environment_for(card, env)
+        card.environment.CopyFrom(environment)
+        card.reference_returns.CopyFrom(references)
+    card.format_version = POLICY_FORMAT_VERSION
+    card.uwcql_version = version("uwcql")
+    card.training.steps = checkpoint.step
+    agent = folder.agent()
+    # Torch's threads would stall on a busy machine, and the long parts have threads of their own.
+    with using_threads(1), staged(out) as path:
+        content = _actor_file(agent, card, sample) if actor_only else _policy_file(agent, card, sample, path.parent)
+        path.write_bytes(content)
+        keep_aside(out, content)
+    return out
+
+
+def _actor_file(agent: Agent, card: ModelCard, sample: KeptData) -> bytes:
+    actor = ActorAlone(agent).eval()
+    content = file_content(trace_actor(actor, card), card, ACTOR_METADATA_KEY)
+    check_actor(content, actor, sample)
+    return content
+
+
+def _policy_file(agent: Agent, card: ModelCard, sample: KeptData, scratch: Path) -> bytes:
+    surprise, healthy, calibrated_on = _fit_surprise(agent, card, sample)
+    policy = ServedPolicy(agent, sample, surprise).eval()
+    card.absent_outputs[:] = policy.absent_outputs
+    card.observation_deviations[:] = agent.scales.observation_scale.tolist()
+    features = "a critic" if agent.algorithm.critic_loss else "a network with random weights"
+    card.uncertainty.CopyFrom(
+        UncertaintySummary(
+            novelty=f"Mahalanobis distance in the first hidden layer of {features}",
+            dropout_samples=policy.dropout_samples,
+            ensemble_size=agent.config.ensemble_size,
+        )
+    )
+    traced = file_content(trace_policy(policy, card), card)
+    content = calibrated(traced, "the policy", DatasetSteps(healthy), calibrated_on, scratch)
+    check_policy(content, policy, sample, MemoryLayout(card).channels)
+    return content
+
+
+def _fit_surprise(agent: Agent, card: ModelCard, sample: KeptData) -> tuple[Surprise, Dataset, str]:
+    """Also gives healthy episodes that it was not fitted on, and what the card calls them."""
+    config = agent.config
+
+    def fit(own_steps: Dataset | None) -> Surprise:
+        return Surprise(*sample.dynamics_rows(own_steps), config.dynamics_steps, config.seed)
+
+    with ThreadPoolExecutor(1) as pool:
+        if config.calibration_steps and can_run(card):
+            own = OwnEpisodes(card, agent.choose)
+            fitting = pool.submit(fit, own.to_fit_on(config.calibration_steps))
+            healthy = own.to_calibrate_on(config.calibration_steps)
+            return fitting.result(), healthy, f"the policy's own rollouts in {card.environment.id}"
+        if config.calibration_steps and card.environment.id:
+            logger.warning("%s cannot be made here. To calibrate in it, pass --env PACKAGE:ID.", card.environment.id)
+        logger.info(
+            "Calibrating on the dataset. The policy visits other states: run `uwcql calibrate` once it is deployed."
+        )
+        is_split = len(sample.held_out.actions) < card.dataset.transitions
+        unused_by = "training" if card.training.held_out_steps else "the detector, though not the policy,"
+        source = f"episodes of its dataset that {unused_by} left out" if is_split else "its whole dataset"
+        return fit(None), sample.held_out, source

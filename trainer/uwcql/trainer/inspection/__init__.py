@@ -1,0 +1,1 @@
+"""What `inspect` and `report` say of datasets and runs."""

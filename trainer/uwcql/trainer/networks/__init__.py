@@ -1,0 +1,1 @@
+"""The networks of a policy, and the scaling of their inputs and outputs."""

@@ -1,0 +1,80 @@
+"""Networks from observations to actions within -1..1. All work in normalised units (see `scales`)."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from uwcql.trainer.networks.layers import Dense
+
+LOG_DEVIATION_RANGE = (-5.0, 2.0)
+# Logged actions often lie on a bound, where a tanh-Gaussian has no density.
+INSIDE_BOUNDS = 1 - 1e-3
+
+
+class _Perceptron(nn.Module):
+    """The hidden layers run in the precision of the observations, and the output layer in float32."""
+
+    def __init__(self, inputs: int, outputs: int, width: int, generator: torch.Generator) -> None:
+        super().__init__()
+        self.first = Dense(1, inputs, width, generator)
+        self.second = Dense(1, width, width, generator)
+        self.output = Dense(1, width, outputs, generator)
+
+    def outputs(self, observations: Tensor) -> Tensor:
+        hidden = self.second(self.first(observations.unsqueeze(0)).relu_()).relu_()
+        outputs: Tensor = self.output(hidden.float()).squeeze(0)
+        return outputs
+
+
+class Actor(_Perceptron):
+    """A deterministic policy: (rows, observation) to (rows, action)."""
+
+    def forward(self, observations: Tensor) -> Tensor:
+        return self.outputs(observations).tanh()
+
+
+class GaussianActor(Actor):
+    """SAC's policy, with its entropy temperature. Called as an `Actor`, it acts without noise."""
+
+    def __init__(self, observation_size: int, action_size: int, width: int, generator: torch.Generator) -> None:
+        super().__init__(observation_size, 2 * action_size, width, generator)
+        self.action_size = action_size
+        self.log_temperature = nn.Parameter(torch.zeros(()))
+
+    def forward(self, observations: Tensor) -> Tensor:
+        return self.outputs(observations)[:, : self.action_size].tanh()
+
+    def sample(self, observations: Tensor, count: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+        """Differentiable draws (rows, count, action), and their log densities (rows, count)."""
+        means, log_deviations = self.outputs(observations).unsqueeze(1).chunk(2, dim=-1)
+        log_deviations = log_deviations.clamp(*LOG_DEVIATION_RANGE)
+        noise = means.new_empty(len(means), count, self.action_size).normal_(generator=generator)
+        unsquashed = torch.addcmul(means, noise, log_deviations.exp())
+        return unsquashed.tanh(), squashed_log_density(unsquashed, noise, log_deviations)
+
+
+class BehaviourModel(_Perceptron):
+    """The density of the data's actions, as a mixture of tanh-Gaussians."""
+
+    COMPONENTS = 5
+
+    def __init__(self, observation_size: int, action_size: int, width: int, generator: torch.Generator) -> None:
+        super().__init__(observation_size, self.COMPONENTS * (1 + 2 * action_size), width, generator)
+
+    def forward(self, observations: Tensor, actions: Tensor) -> Tensor:
+        """The log density of each row's action, (rows,)."""
+        components = self.outputs(observations).unflatten(-1, (self.COMPONENTS, -1))
+        log_shares = components[..., 0].log_softmax(-1)
+        means, log_deviations = components[..., 1:].chunk(2, dim=-1)
+        log_deviations = log_deviations.clamp(*LOG_DEVIATION_RANGE)
+        unsquashed = actions.clamp(-INSIDE_BOUNDS, INSIDE_BOUNDS).atanh().unsqueeze(1)
+        noise = (unsquashed - means) / log_deviations.exp()
+        return torch.logsumexp(log_shares + squashed_log_density(unsquashed, noise, log_deviations), dim=-1)
+
+
+def squashed_log_density(unsquashed: Tensor, noise: Tensor, log_deviations: Tensor) -> Tensor:
+    """Of `tanh(unsquashed)`, where `unsquashed` lies `noise` deviations from a Gaussian's mean. Sums the last axis."""
+    log_slope = 2 * (math.log(2) - unsquashed - functional.softplus(-2 * unsquashed))  # log(1 - tanh²), stably
+    return (-0.5 * noise.square() - log_deviations - log_slope - 0.5 * math.log(2 * math.pi)).sum(-1)

@@ -1,0 +1,1 @@
+"""What moves a network's weights down a loss."""

@@ -1,0 +1,40 @@
+"""A note in ./runs of the run that was last trained from the working folder, since `--out` may put one anywhere."""
+
+import json
+import logging
+import time
+from pathlib import Path
+
+from uwcql.support import defaults
+from uwcql.support.atomic_files import staged
+
+logger = logging.getLogger(__name__)
+
+NOTE = Path(defaults.RUNS_FOLDER, ".last-trained.json")
+
+
+def note_trained(run: Path) -> None:
+    if is_of_a_sweep(run):
+        return
+    try:
+        with staged(NOTE) as path:
+            path.write_text(json.dumps({"run": str(run), "time": time.time()}), encoding="utf-8")
+    except OSError as error:  # the working folder may be read-only, which is no reason to stop training
+        logger.warning("Cannot write %s (%s), so name %s to export or resume it.", NOTE, error.strerror, run)
+
+
+def last_trained() -> dict[Path, float]:
+    """That run and when it was trained, or nothing."""
+    try:
+        note = json.loads(NOTE.read_bytes())
+        return {Path(note["run"]): float(note["time"])}
+    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
+        return {}
+
+
+def is_of_a_sweep(run: Path) -> bool:
+    """A sweep trains many runs in no set order, so none of them is the one that was just trained."""
+    return any(
+        folder.name == defaults.RUNS_FOLDER and folder.with_name(defaults.SWEEP_MARKER).exists()
+        for folder in run.resolve().parents
+    )

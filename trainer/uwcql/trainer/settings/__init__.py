@@ -1,0 +1,1 @@
+"""A run's settings: their defaults, their limits and their TOML form."""

@@ -1,0 +1,99 @@
+"""Training settings, with their defaults and their limits."""
+
+from collections.abc import Mapping
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator
+
+from uwcql.support import defaults
+from uwcql.trainer.data.columns import checked_columns
+
+
+class TrainConfig(BaseModel):
+    """Every setting of a run, with the default recipe's values. docs/training.md explains each."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    dataset: str = Field(defaults.BUILTIN_DATASET, min_length=1)
+    env: str | None = None
+    columns: dict[str, list[str]] | None = None
+    references: tuple[float, float] | None = None
+    algo: str = "uwcql"
+    preset: str | None = None
+    steps: int = Field(15_000, ge=1, le=10**9)
+    seed: int = Field(defaults.SEED, ge=0, lt=2**32)
+
+    batch_size: int = Field(256, ge=1, le=2**16)
+    actor_width: int = Field(256, ge=8, le=2048)
+    actor_learning_rate: float = Field(3e-3, gt=0)
+    actor_decay: bool = True
+    actor_delay: int = Field(2, ge=1)
+    return_preference: float = Field(12.0, ge=0, le=50)
+    opening_share: float = Field(0.25, ge=0, le=1)
+    opening_preference: float = Field(2.0, ge=0, le=1000)
+
+    critic_width: int = Field(128, ge=8, le=2048)
+    critic_learning_rate: float = Field(1e-3, gt=0)
+    critic_return_preference: float = Field(3.0, ge=0, le=50)
+    layer_norm: bool = True
+    normalize_values: bool = True
+    discount: float = Field(0.997, ge=0, lt=1)
+    trace_decay: float = Field(0.85, ge=0, le=1)
+    target_update_rate: float = Field(0.05, gt=0, le=1)
+    target_noise: float = Field(0.2, ge=0)
+    target_noise_clip: float = Field(0.5, ge=0)
+
+    conservative_weight: float = Field(1.0, ge=0)
+    penalized_share: float = Field(0.25, gt=0, le=1)
+    sampled_actions: int = Field(2, ge=1, le=128)
+    sample_noise: float = Field(0.2, gt=0)
+    uncertainty_weights: bool = True
+    dropout_rate: float = Field(0.1, gt=0, lt=1)
+    dropout_samples: int = Field(16, ge=2, le=256)
+    ensemble_size: int = Field(0, ge=0, le=64)
+
+    nudge_size: float = Field(30.0, ge=0)
+    nudge_urgency: float = Field(10.0, ge=0)
+    nudge_limit: float = Field(1.0, gt=0)
+
+    bellman_weight: float = Field(1.0, gt=0)
+    cloning_weight: float = Field(0.4, ge=0)
+    slope_weight: float = Field(0.1, ge=0)
+    reward_bonus: float = 5.0
+    behaviour_share: float = Field(0.5, gt=0, lt=1)
+    behaviour_learning_rate: float = Field(1e-3, gt=0)
+
+    dynamics_steps: int = Field(1500, ge=1, le=10**7)
+    calibration_steps: int = Field(48_000, ge=0, le=10**7)
+
+    log_every: int = Field(250, ge=1)
+    checkpoint_every: int = Field(2500, ge=1)
+    evaluate_every: int = Field(1500, ge=1)
+    evaluation_episodes: int = Field(5, ge=0, le=1000)
+
+    # A run stores what these three resolved to, because its weights depend on them.
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    threads: int = Field(0, ge=0, le=256)
+
+    @property
+    def recipe(self) -> str:
+        """The name of the algorithm to run."""
+        return self.preset or self.algo
+
+    @field_validator("algo", "preset", "device", "precision", mode="before")
+    @classmethod
+    def _in_any_case(cls, name: object) -> object:
+        return name.lower() if isinstance(name, str) else name
+
+    @field_validator("columns", mode="before")
+    @classmethod
+    def _by_role(cls, columns: object) -> object:
+        return checked_columns(columns) or None if isinstance(columns, Mapping) else columns
+
+    @field_validator("ensemble_size")
+    @classmethod
+    def _has_a_variance(cls, size: int) -> int:
+        if size == 1:
+            raise ValueError("An ensemble needs 2 critics or more, and 0 chooses dropout")
+        return size

@@ -1,0 +1,1 @@
+"""`train`: batches, updates, and the loop around them."""

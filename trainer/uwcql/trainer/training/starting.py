@@ -1,0 +1,163 @@
+"""`train`: settles a run's settings and data, creates or reopens its folder, and runs the loop."""
+
+import glob
+import logging
+from collections.abc import Mapping
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from uwcql.evaluator.environments import import_environment, make_environment
+from uwcql.evaluator.evaluation import can_run
+from uwcql.protos.card import POLICY_FORMAT_VERSION
+from uwcql.protos.errors import UwcqlError
+from uwcql.protos.policy_pb2 import ModelCard, TrainingSummary
+from uwcql.trainer.algorithms.recipes import parse_config, validated
+from uwcql.trainer.data.dataset import Dataset
+from uwcql.trainer.data.loading import IN_MEMORY, Source, describe, load_dataset, load_unfiltered, policy_columns
+from uwcql.trainer.detector.healthy import held_out_rows
+from uwcql.trainer.hardware.cpu import using_threads
+from uwcql.trainer.runs.folder import FORMAT_KEY, RunFolder
+from uwcql.trainer.runs.kept_data import KeptData
+from uwcql.trainer.settings.automatic import AUTOMATIC, resolve_hardware
+from uwcql.trainer.settings.config import TrainConfig
+from uwcql.trainer.settings.parsing import read_settings
+from uwcql.trainer.training.loop import TrainingLoop
+
+logger = logging.getLogger(__name__)
+
+
+def train(
+    dataset: Source | None = None,
+    *,
+    out: str | Path | None = None,
+    config: str | Path | Mapping[str, Any] | None = None,
+    resume: bool = False,
+    **settings: Any,
+) -> Path:
+    """Train a policy and return its run folder. `settings` are fields of `TrainConfig`, and override `config`'s.
+
+    `dataset` is anything that `load_dataset` reads, arrays among them.
+    With `resume`, go on from the last checkpoint of `out` or of the newest run.
+    If `out` has no run yet, `dataset` starts one.
+    """
+    arrays = None if dataset is None or isinstance(dataset, str | Path) else dataset
+    dataset = dataset if dataset is None or isinstance(dataset, str | Path) else IN_MEMORY
+    if resume and dataset and not out and RunFolder(Path(dataset)).exists():
+        dataset, out = None, dataset
+    given = _given_settings(dataset, config, settings)
+    run = RunFolder(Path(out)) if out else RunFolder.newest() if resume else None
+    if run and resume and run.exists():
+        _resume(run, given, arrays, settings.get("env"))
+        return run.path
+    if resume and "dataset" not in given:
+        raise UwcqlError(f"There is no run to resume in {out}. Check --out, or name a dataset to start one there.")
+    return _start(run, resolve_hardware(parse_config(given)), arrays, settings.get("env")).path
+
+
+def _given_settings(
+    dataset: str | Path | None, config: str | Path | Mapping[str, Any] | None, settings: dict[str, Any]
+) -> dict[str, Any]:
+    given = read_settings(Path(config)) if isinstance(config, str | Path) else dict(config or {})
+    given.pop(FORMAT_KEY, None)  # so that a run's own config.toml can start another run
+    given |= {name: value for name, value in {**settings, "dataset": dataset}.items() if value is not None}
+    if settings.get("env"):
+        given["env"] = import_environment(settings["env"])
+    if isinstance(source := given.get("dataset"), str | Path) and source is not IN_MEMORY:
+        path = Path(source).expanduser()
+        given["dataset"] = str(path.resolve() if source and path.exists() else source)
+    return given
+
+
+def _start(run: RunFolder | None, config: TrainConfig, arrays: Source | None, typed_env: str | None) -> RunFolder:
+    if run:
+        run.check_free()
+    dataset = load_dataset(_source(config, arrays), config.env, config.columns)
+    card = describe(dataset, config.env, config.references)
+    card.columns.update({role: "\n".join(names) for role, names in (config.columns or {}).items()})
+    if "next_obs" in card.columns:  # by name, so that they stay paired with the observations in any table
+        card.columns["next_obs"] = "\n".join(map(glob.escape, dataset.next_observation_names))
+    card.format_version = POLICY_FORMAT_VERSION
+    card.uwcql_version = version("uwcql")
+    card.training.CopyFrom(TrainingSummary(algorithm=config.algo, preset=config.preset, seed=config.seed))
+    held_out = held_out_rows(dataset, config.seed)
+    # With a simulator, the policy's own rollouts calibrate it, and it may learn from all the data.
+    if not (config.calibration_steps and can_run(card)):
+        card.training.held_out_steps = int(held_out.sum())
+    run = run or RunFolder.named_after(dataset.name)
+    with using_threads(config.threads), run.locked():
+        run.check_free()  # again, now that no other process can take it
+        loop = TrainingLoop(config, card, _for_training(dataset, card, config.seed), run)
+        run.create(config, card, KeptData.of(dataset, held_out, config.seed), loop.checkpoint())
+        del dataset  # the loop has its own, normalised copy
+        loop.run(run.resume_command(typed_env))
+    return run
+
+
+def _resume(run: RunFolder, given: dict[str, Any], arrays: Source | None, typed_env: str | None) -> None:
+    config, card = run.config(), run.card()
+    run.check_not_diverged()
+    if config.device == "cuda" and not torch.cuda.is_available():
+        raise UwcqlError(f"{run.path} was started on a GPU, and needs one to resume.")
+    if config.env:
+        make_environment(card.environment).close()  # fails if the package that registers it was not named again
+    config = resolve_hardware(config)
+    asked = validated(config.model_dump() | given)
+    if name := next(iter(changed_settings(config, asked)), None):
+        raise UwcqlError(
+            f"{run.path} was started with {name} = {getattr(config, name)!r}, and a resumed run keeps its "
+            f"settings. Leave out {name}, or start a new run."
+        )
+    with using_threads(config.threads), run.locked():
+        checkpoint = run.checkpoint()
+        if Path(asked.dataset).is_absolute() and not Path(asked.dataset).exists():
+            raise UwcqlError(f"The run's data is no longer at {asked.dataset}. Name its new place as the dataset.")
+        if (dataset := _as_started_on(_source(asked, arrays), asked, card)) is None:
+            raise UwcqlError(
+                f"{asked.dataset} is not the data that {run.path} was started on. Name that, or start a new run."
+            )
+        if checkpoint.step >= config.steps:
+            logger.info("%s has already finished its %d steps.", run.path, config.steps)
+            return
+        loop = TrainingLoop(config, card, _for_training(dataset, card, config.seed), run)
+        del dataset
+        loop.restore(checkpoint)
+        run.rewind_log()
+        logger.info("Resuming from step %d", checkpoint.step)
+        loop.run(run.resume_command(typed_env))
+
+
+def changed_settings(stored: TrainConfig, asked: TrainConfig) -> list[str]:
+    """The data may have moved, so its checksum decides. What is left to the machine stays as the first one chose."""
+    return [
+        name
+        for name, value in asked
+        if name != "dataset" and value != getattr(stored, name) and (name, value) not in AUTOMATIC.items()
+    ]
+
+
+def _source(config: TrainConfig, arrays: Source | None) -> Source:
+    if arrays is None and config.dataset == IN_MEMORY:
+        raise UwcqlError("This run's data was given as arrays. Pass them to `train` again.")
+    return config.dataset if arrays is None else arrays
+
+
+def _as_started_on(source: Source, config: TrainConfig, card: ModelCard) -> Dataset | None:
+    """A run's bounds, scales and held-out episodes fit only the very rows and columns that it began with."""
+    columns = policy_columns(source, card)
+    with suppress(UwcqlError):  # the second reading meets any fault again, unless it was that every step has a sentinel
+        if (dataset := load_dataset(source, config.env, columns)).summary().checksum == card.dataset.checksum:
+            return dataset
+        del dataset
+    dataset = load_unfiltered(source, config.env, columns)
+    if dataset.summary().checksum != card.dataset.checksum:
+        return None
+    logger.warning("This run began with those rows in, and must keep them. A new run would learn a better policy.")
+    return dataset
+
+
+def _for_training(dataset: Dataset, card: ModelCard, seed: int) -> Dataset:
+    return dataset.select(~held_out_rows(dataset, seed)) if card.training.held_out_steps else dataset
