@@ -45,7 +45,7 @@ def run(*command: object, env: dict[str, str] | None = None) -> str:
 def write_flat_file(source: str, path: Path) -> None:
     dataset = load_dataset(source)
     timeouts = np.zeros_like(dataset.terminals)
-    timeouts[np.cumsum(dataset.episode_lengths) - 1] = True
+    timeouts[dataset.episodes.last_rows] = True
     with h5py.File(path, "w") as file:
         for name in ("observations", "actions", "rewards", "next_observations", "terminals"):
             file[name] = getattr(dataset, name)

@@ -20,8 +20,8 @@ from uwcql.serving.engine import recording
 from uwcql.serving.runtime.alarm import AlarmSettings
 from uwcql.serving.runtime.graph import open_session
 from uwcql.trainer import calibrate, collect, export, load_dataset, train
+from uwcql.trainer.data.holding_out import held_out_rows
 from uwcql.trainer.detector.calibration import fit_tail
-from uwcql.trainer.detector.healthy import held_out_rows
 from uwcql.trainer.detector.monitor import evidence_model
 
 

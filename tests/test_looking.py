@@ -22,7 +22,7 @@ from uwcql.trainer import estimate, train
 from uwcql.trainer.data.dataset import from_episodes
 from uwcql.trainer.estimation.behaviour import logged_value
 from uwcql.trainer.inspection.dataset_summary import summarize_dataset
-from uwcql.trainer.inspection.run_summary import report_run
+from uwcql.trainer.inspection.run_report import report_run
 
 OWN_ENV = {"env": {"PYTHONPATH": str(ROOT / "tests")}}
 

@@ -81,24 +81,15 @@ def report(
     options: dict[str, Any] = {"episodes": episodes, "env": env, "seed": seed, "fault": fault, "references": references}
     with staged(out) as page:  # first, so that a place that cannot be written costs no episodes
         if target is None or Path(target).is_dir():
-            _report_run(target, page, options)
+            from uwcql.trainer.inspection.run_report import report_run
+
+            report_run(target, page, **options)
         elif target.lower().endswith(".json"):
             write_report(page, Path(target).name, read_evaluation(Path(target)))
         else:
             with open_policy(target, model) as policy:
                 write_report(page, Path(target).name, dataclasses.asdict(evaluate(policy, **options)))
     print(f"Wrote {out}")
-
-
-def _report_run(target: str | None, page: Path, options: dict[str, Any]) -> None:
-    from uwcql.evaluator.evaluation import can_run, set_up
-    from uwcql.trainer.inspection.run_summary import report_run
-    from uwcql.trainer.runs.folder import RunFolder
-
-    run = RunFolder(Path(target)) if target else RunFolder.newest()
-    if run.exists() and (options["env"] or can_run(run.card())):
-        set_up(run.card(), **options)  # the export that comes before the evaluation takes long
-    report_run(run.path, page, **options)
 
 
 def _is_run(target: str) -> bool:

@@ -32,6 +32,11 @@ class MemoryLayout:
         memory[:, self.observation], memory[:, self.action], memory[:, self.evidence] = observations, actions, evidence
         return memory
 
+    def widths(self, observation: str, action: str, evidence: str) -> dict[str, int]:
+        """The width of each part, in their order, under the name that is given for it."""
+        parts = {observation: self.observation, action: self.action, evidence: self.evidence}
+        return {name: part.stop - part.start for name, part in parts.items()}
+
     def by_channel(self, size: float, too_high: float, too_low: float, novelty: float) -> NDArray[np.float64]:
         """A value for each channel of the evidence, from one for each kind of channel."""
         return np.repeat(np.array([size, too_high, too_low, novelty], float), [self.errors] * _CHANNELS_AN_ERROR + [1])

@@ -100,8 +100,3 @@ def soft_actor_loss(values: Tensor, log_densities: Tensor, log_temperature: Tens
 def slope_penalty(slopes: Tensor) -> Tensor:
     """Fisher-BRC's mean `|dO/da|^2`, from slopes (critics, rows, actions)."""
     return slopes.square().sum(-1).mean()
-
-
-def student_loss(errors: Tensor, deviations: Tensor, freedom: float) -> Tensor:
-    """The mean negative log density of Student's t, less its constant."""
-    return ((freedom + 1) / 2 * torch.log1p((errors / deviations).square() / freedom) + deviations.log()).mean()

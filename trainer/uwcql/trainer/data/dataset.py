@@ -12,6 +12,7 @@ from uwcql.protos.card import default_action_names
 from uwcql.protos.errors import UwcqlError
 from uwcql.protos.policy_pb2 import DatasetSummary, Environment, ObservationField, ReferenceReturns
 from uwcql.protos.tensors import Flags, Floats
+from uwcql.trainer.data.episodes import Episodes
 
 # Observation and action values in one dataset: 8 GB as float32, or 85 million HalfCheetah steps.
 MAX_VALUES = 2 * 10**9
@@ -47,20 +48,23 @@ class Dataset:
     # The steps whose successor was left out, if any was.
     before_holes: Flags | None = None
 
+    @property
+    def episodes(self) -> Episodes:
+        return Episodes(self.episode_lengths)
+
     def named_actions(self) -> Sequence[str]:
         return self.action_names or default_action_names(self.actions.shape[1])
 
     def whole_episodes(self) -> Flags:
-        """False for fragments, whose returns say nothing: episodes cut off before half the usual length."""
+        """A flag for each episode. It is False for one cut off before half the usual length, whose return misleads."""
         lengths = self.episode_lengths
         usual_length = np.quantile(lengths, 0.5, weights=lengths, method="inverted_cdf")  # that of the median step
-        fell = self.terminals[np.cumsum(lengths) - 1] & (lengths > 0)
+        fell = self.terminals[self.episodes.last_rows] & (lengths > 0)
         return fell | (2 * lengths >= usual_length)
 
     def select(self, rows: Flags) -> Self:
-        """Only these steps. An episode that keeps any of its steps keeps its return."""
-        ends = np.cumsum(self.episode_lengths)
-        lengths = np.diff(np.concatenate([[0], np.cumsum(rows)])[ends], prepend=0)
+        """A dataset of the flagged steps alone. An episode that keeps any of its steps keeps its return."""
+        lengths = self.episodes.counts(rows)
         steps = {name: getattr(self, name)[rows] for name in STEP_ARRAYS}
         before_holes = np.append(~rows[1:], False) | (False if self.before_holes is None else self.before_holes)
         return replace(
@@ -93,7 +97,7 @@ def from_episodes(
     terminals: Sequence[Floats | Flags],
     **details: Any,
 ) -> Dataset:
-    """From an array of each kind for each episode, with one observation more than it has steps."""
+    """Join episodes into a dataset. Each episode has one observation more than it has steps."""
     return Dataset(
         name=name,
         observations=np.concatenate([rows[:-1] for rows in observations]),

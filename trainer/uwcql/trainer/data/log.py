@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-from numpy.typing import NDArray
 
 from uwcql.protos.card import default_names
 from uwcql.protos.errors import UwcqlError
@@ -12,33 +11,35 @@ from uwcql.protos.tensors import Flags, Floats
 from uwcql.trainer.data.columns import TRUSTED, matching
 from uwcql.trainer.data.dataset import STEP_ARRAYS, Dataset
 from uwcql.trainer.data.sentinels import action_sentinels, reward_sentinels, rows_with, sentinels_by_column
-
-_NAMED = 8
+from uwcql.trainer.data.wording import first_few
 
 
 @dataclass(frozen=True)
 class Log:
-    """Every row, even an episode's last one with no known successor, whose reward counts towards the return."""
+    """Every row of a file. `usable` is False for an episode's last row if the observation after it is unknown.
+
+    Such a row cannot be learned from, but its reward counts towards the return.
+    """
 
     rows: Dataset
     usable: Flags
     reward_name: str = "reward"
 
     def transitions(self) -> Dataset:
-        """Sentinels and all."""
+        """The rows that have a known successor, whether or not they hold sentinels."""
         if self.usable.all():
             return self.rows
         steps = {name: getattr(self.rows, name)[self.usable] for name in STEP_ARRAYS}
-        return replace(self.rows, **steps, episode_lengths=_by_episode(self.usable, self.rows).astype(np.int64))
+        return replace(self.rows, **steps, episode_lengths=self.rows.episodes.counts(self.usable))
 
     def without_sentinels(self, trusted: Sequence[str]) -> tuple[Dataset, str]:
-        """Those without sentinels, and a sentence on what was left out, if anything was."""
+        """The transitions that hold no sentinel, and a sentence on what was left out, if anything was."""
         rows = self.rows
         in_sensors, in_actions, in_rewards = self._sentinels(trusted)
         if not (in_sensors or in_actions or in_rewards.size):
             return self.transitions(), ""
 
-        findings = _listed([*self._findings(in_sensors, in_actions, in_rewards)])
+        findings = first_few([*self._findings(in_sensors, in_actions, in_rewards)], "; ")
         unseen = rows_with(rows.next_observations, in_sensors)
         spoiled = rows_with(rows.observations, in_sensors) | rows_with(rows.actions, in_actions)
         spoiled |= np.isin(rows.rewards, in_rewards)
@@ -54,7 +55,7 @@ class Log:
         rewards = _credible_rewards(rows, spoiled, np.isin(rows.rewards, in_rewards))
         steps = f"{(self.usable & spoiled).sum():,} of {self.usable.sum():,} steps"
         return (
-            replace(rows, episode_returns=_by_episode(rewards, rows)).select(kept),
+            replace(rows, episode_returns=rows.episodes.sums(rewards)).select(kept),
             f"Left out {steps} for sentinel values, which mark glitches: {findings}. "
             f"If a column's are real, pass --column {TRUSTED}=NAME",
         )
@@ -64,14 +65,14 @@ class Log:
         return rows.observation_names or default_names(rows.observations.shape[1], rows.observation_fields)
 
     def _sentinels(self, trusted: Sequence[str]) -> tuple[dict[int, Floats], dict[int, Floats], Floats]:
-        """Those of the sensors and the actions, by column, and of the reward. A `trusted` column has none."""
+        """The sentinel values of the sensors and actions, by column, and of the reward. A trusted column has none."""
         rows, sensors, actions = self.rows, self._sensor_names(), self.rows.named_actions()
         for pattern in trusted:
             if not matching([*sensors, *actions, self.reward_name], [pattern]):
                 raise UwcqlError(f"it has no observation, action or reward {pattern!r} to trust.")
         in_sensors = sentinels_by_column(rows.observations, rows.next_observations)
         in_actions = action_sentinels(rows.actions)
-        in_rewards = reward_sentinels(rows.rewards, rows.terminals, rows.episode_lengths.cumsum() - 1)
+        in_rewards = reward_sentinels(rows.rewards, rows.terminals, rows.episodes.last_rows)
         for found, names in ((in_sensors, sensors), (in_actions, actions)):
             for column in matching(names, trusted):
                 found.pop(column, None)
@@ -92,24 +93,20 @@ class Log:
 
 
 def _credible_rewards(rows: Dataset, glitchy: Flags, is_sentinel: Flags) -> Floats:
-    """A reward may have been computed from a sentinel. One that no sound step comes near counts as an average one."""
+    """The rewards to add up into returns. One that may have been computed from a sentinel becomes its episode's mean.
+
+    That is any reward that lies far outside the range of the steps without glitches.
+    """
     rewards = rows.rewards.astype(np.float64)
     low, high = rewards[~glitchy].min(), rewards[~glitchy].max()
     credible = ~is_sentinel & (low - (high - low) <= rewards) & (rewards <= high + (high - low))
     ordinary = credible & ~rows.terminals
-    averages = _by_episode(np.where(ordinary, rewards, 0), rows) / _by_episode(ordinary, rows).clip(min=1)
-    return np.where(credible, rows.rewards, averages.astype(np.float32).repeat(rows.episode_lengths))
-
-
-def _by_episode(values: np.ndarray, rows: Dataset) -> NDArray[np.float64]:
-    return np.add.reduceat(values, rows.episode_lengths.cumsum() - rows.episode_lengths, dtype=np.float64)
+    episodes = rows.episodes
+    averages = episodes.sums(np.where(ordinary, rewards, 0)) / episodes.counts(ordinary).clip(min=1)
+    return np.where(credible, rows.rewards, episodes.per_step(averages.astype(np.float32)))
 
 
 def _counted(name: str, sentinels: Floats, readings: Floats) -> Iterator[str]:
     values, counts = np.unique(readings[np.isin(readings, sentinels)], return_counts=True)
     for value, count in zip(values, counts, strict=True):
         yield f"{name} has {value:.7g} in {count:,} row{'s' * int(count > 1)}"
-
-
-def _listed(findings: Sequence[str]) -> str:
-    return "; ".join(findings[:_NAMED]) + f"; and {len(findings) - _NAMED} more" * (len(findings) > _NAMED)

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from typing import NamedTuple, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
 from uwcql.protos.tensors import Flags, Floats
 from uwcql.trainer.data.dataset import Dataset
+from uwcql.trainer.data.episodes import Episodes
 
 
 class Piece(NamedTuple):
@@ -20,7 +20,7 @@ class Steps(Protocol):
     """Episodes that lie end to end. `terminals` has a flag for each step, as a dataset's has."""
 
     name: str
-    episode_lengths: NDArray[np.int64]
+    episodes: Episodes
     terminals: Flags
 
     def pieces(self, wanted: Flags, rows: int) -> Iterator[Piece]:
@@ -32,17 +32,12 @@ class DatasetSteps:
 
     def __init__(self, dataset: Dataset, chosen: Flags | None = None) -> None:
         self._dataset = dataset
-        self._places = np.arange(len(dataset.terminals)) if chosen is None else np.flatnonzero(chosen)
+        chosen = np.ones(len(dataset.terminals), bool) if chosen is None else chosen
+        self._places = np.flatnonzero(chosen)
         self.name, self.terminals = dataset.name, dataset.terminals[self._places]
-        self.episode_lengths = lengths_of(self._places, dataset.episode_lengths)
+        self.episodes = dataset.episodes.select(chosen)
 
     def pieces(self, wanted: Flags, rows: int) -> Iterator[Piece]:
         places = self._places[wanted]
         for start in range(0, len(places), rows):
             yield Piece(*(getattr(self._dataset, name)[places[start : start + rows]] for name in Piece._fields))
-
-
-def lengths_of(places: NDArray[np.int64], episode_lengths: NDArray[np.int64]) -> NDArray[np.int64]:
-    """The lengths of the episodes that are left if only the steps at these sorted places are kept."""
-    lengths = np.diff(np.searchsorted(places, episode_lengths.cumsum()), prepend=0)
-    return lengths[lengths > 0]

@@ -2,28 +2,34 @@
 
 import numpy as np
 
+from uwcql.protos.memory import MemoryLayout
 from uwcql.protos.tensors import Flags, Floats
 from uwcql.serving.runtime.graph import open_session
-from uwcql.trainer.detector.monitor import RATE, evidence_model, kept_shares
+from uwcql.trainer.detector.monitor import RATE, evidence_graph, kept_shares
+from uwcql.trainer.graphs.composing import as_model
 
 
 class Evidence:
-    """Of each channel less its mean, not yet scaled. A row of `scores` is a step's surprise, and then its novelty."""
+    """The running average of each channel less its entry in `means`, not yet scaled.
 
-    def __init__(self, means: Floats, rate: float = RATE) -> None:
-        self._session = open_session(evidence_model(means, np.ones_like(means), rate).SerializeToString())
-        self._kept_shares = kept_shares(len(means), rate).astype(np.float32)
+    The methods take `scores` (rows, errors + 1), each step's surprise and then its novelty, and give (rows, channels).
+    """
+
+    def __init__(self, layout: MemoryLayout, means: Floats, rate: float = RATE) -> None:
+        graph = evidence_graph(layout, means, np.ones_like(means), rate)
+        self._session = open_session(as_model(graph).SerializeToString())
+        self._kept_shares = kept_shares(layout, rate).astype(np.float32)
         self._last = np.zeros(len(means), np.float32)
 
     def alone(self, scores: Floats) -> Floats:
-        """What each step adds."""
+        """What each step would add to the evidence."""
         nothing = np.zeros((len(scores), len(self._last)), np.float32)
         inputs = {"surprise": scores[:, :-1], "remembered_novelty": scores[:, -1:], "previous_evidence": nothing}
         added: Floats = self._session.run(None, inputs)[0]
         return added
 
     def running(self, scores: Floats, starts: Flags) -> Floats:
-        """It goes on from the piece before, but for the steps that start an episode."""
+        """The evidence after each step. It carries on from the last call, and from 0 at the flagged `starts`."""
         evidence = self.alone(scores)
         for row, is_start in zip(evidence, starts.tolist(), strict=True):
             if not is_start:

@@ -3,10 +3,35 @@
 import torch
 from torch import Tensor, nn
 
+from uwcql.trainer.networks.layers import Dense
+from uwcql.trainer.networks.scales import Scales
+
 # Added to every direction's variance, as a share of the mean one, so that rarely active units cannot dominate.
 RIDGE = 1e-3
 # Features are of order 1. Data that hardly varies must not turn rounding errors into distance.
 LEAST_VARIANCE = 0.01
+FITTED_ROWS = 40_000
+
+
+class Novelty(nn.Module):
+    """The distance from the fitted `observations` and `actions`, in the outputs of one layer. Any layer will do."""
+
+    def __init__(self, scales: Scales, layer: Dense, observations: Tensor, actions: Tensor) -> None:
+        super().__init__()
+        self.scales, self.layer = scales, layer
+        actions = scales.normalize_actions(actions[:FITTED_ROWS]).clamp(-1, 1)
+        self.distance = FeatureDistance(self._features(observations[:FITTED_ROWS], actions))
+
+    def forward(self, observations: Tensor, actions: Tensor) -> Tensor:
+        """From (rows, size) each, in the environment's units, to (rows,)."""
+        distance: Tensor = self.distance(self._features(observations, self.scales.normalize_actions(actions)))
+        return distance
+
+    def _features(self, observations: Tensor, normalized_actions: Tensor) -> Tensor:
+        # They are centred as by LayerNorm, but not divided, which would cap how far away an input can look.
+        inputs = torch.cat([self.scales.normalize_observations(observations), normalized_actions], dim=1)
+        products: Tensor = self.layer(inputs)
+        return (products - products.mean(-1, keepdim=True)).relu()
 
 
 class FeatureDistance(nn.Module):

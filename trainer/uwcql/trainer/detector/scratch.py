@@ -19,7 +19,7 @@ class RowFile:
         self._file.write(rows.tobytes())
 
     def pieces(self, rows: int) -> Iterator[tuple[slice, Floats]]:
-        """From the start, each with its place among all the rows."""
+        """All that was appended, `rows` at a time, each piece with its place among all the rows."""
         start = self._file.seek(0)
         while content := self._file.read(4 * self._width * rows):
             values = np.frombuffer(content, np.float32).reshape(-1, self._width)
@@ -34,7 +34,7 @@ def row_file(folder: Path, width: int) -> Iterator[RowFile]:
 
 
 def by_columns(pieces: Iterable[Floats], rows: int, width: int, folder: Path) -> Iterator[Floats]:
-    """From some rows at a time to all the `rows` at once, `width` columns at a time."""
+    """Take a table of `rows` rows in pieces of some rows each, and give it back in blocks of `width` whole columns."""
     with tempfile.TemporaryFile(dir=folder) as file:
         written = 0
         for piece in pieces:

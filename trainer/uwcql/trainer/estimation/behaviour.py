@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from uwcql.trainer.data.dataset import Dataset
+from uwcql.trainer.data.episodes import Episodes
 
 RESAMPLES = 100
 
@@ -16,8 +17,8 @@ def logged_value(
     One that was cut off early is taken to go on as the others did (Kaplan and Meier). Leaving it out would keep
     only those that crashed, and counting it as it is would leave out its rewards to come.
     """
-    stretch = np.arange(len(starts)).repeat(lengths)
-    ages = np.arange(len(stretch)) - (lengths.cumsum() - lengths)[stretch]
+    stretches = Episodes(lengths)
+    stretch, ages = stretches.per_step(np.arange(len(starts))), stretches.ages()
     rows = starts[stretch] + ages
     rewards, falls = data.rewards[rows], data.terminals[rows]
 

@@ -120,7 +120,10 @@ def estimate(
 def _draw_rows(
     data: Dataset, starts: NDArray[np.int64], discount: float, rng: np.random.Generator
 ) -> NDArray[np.int64]:
-    """Mostly from early in the episodes: the value rests on those steps, and the data passes through them only once."""
+    """The rows to fit on, drawn mostly from early in the episodes.
+
+    The value rests on those steps, and the data passes through them only once.
+    """
     rows = np.arange(len(data.rewards))
     early = discount ** (rows - starts[starts.searchsorted(rows, "right") - 1])
     chances = (1 - EVEN_SHARE) * early / early.sum() + EVEN_SHARE / len(rows)
@@ -128,17 +131,19 @@ def _draw_rows(
 
 
 def _horizon(data: Dataset, discount: float) -> int:
-    """As far as several episodes reach."""
+    """How many steps a value sums: as many as several episodes have, or until the discount makes them negligible."""
     longest = np.sort(data.episode_lengths)[::-1]
     reach = longest[min(LEAST_STARTS, len(longest)) // 2]
     return max(1, min(int(reach), math.ceil(math.log(NEGLIGIBLE, discount))))
 
 
 def _starts(data: Dataset, horizon: int) -> NDArray[np.int64]:
-    """The first rows and the lengths, up to the horizon, of the episodes."""
-    lengths = data.episode_lengths[data.episode_lengths > 0]
-    ends = lengths.cumsum()
-    starts = ends - lengths
+    """The first row and the length, up to the horizon, of each stretch whose value counts, as (2, stretches).
+
+    The stretches are the episodes, or pieces of them if there are too few.
+    """
+    episodes = data.episodes
+    starts, ends = episodes.starts[episodes.lengths > 0], episodes.ends[episodes.lengths > 0]
     if len(starts) < LEAST_STARTS:
         starts = np.concatenate([np.arange(start, end, horizon) for start, end in zip(starts, ends, strict=True)])
         ends = ends[ends.searchsorted(starts, "right")]

@@ -60,11 +60,14 @@ class FittedQ:
 
     @torch.no_grad()
     def values(self, observations: Tensor, actions: Tensor) -> Tensor:
-        """With the whole horizon ahead, as (members, rows)."""
+        """Each member's value of these actions with the whole horizon ahead, as (members, rows)."""
         return self._values(self._critics, observations, actions, torch.full((len(actions),), self._horizon))
 
     def _values(self, critics: Critics, observations: Tensor, actions: Tensor, steps_left: Tensor) -> Tensor:
-        """A critic gives a mean reward, which keeps its output near 1 and makes the value 0 when no step is left."""
+        """The discounted sum of the rewards of `steps_left` (rows,) steps, as (members, rows).
+
+        A critic predicts their mean, which keeps its output near 1 and makes the sum 0 when no step is left.
+        """
         weight_left = 1 - self._discount**steps_left
         inputs = torch.cat([observations, weight_left.unsqueeze(1).to(observations.dtype)], dim=1)
         values: Tensor = critics(inputs, actions) * (weight_left / (1 - self._discount))

@@ -16,7 +16,10 @@ LEAST_LIKELY = 0.05
 def supported_share(
     observations: Tensor, logged: Tensor, chosen: Tensor, steps: int, generator: torch.Generator
 ) -> float:
-    """`logged` are the data's actions at shuffled `observations`, and `chosen` the policy's at the first tenth."""
+    """The share of the policy's actions that a density model of the logged ones finds likely.
+
+    `logged` are the data's actions at shuffled `observations`, and `chosen` the policy's at the first tenth of them.
+    """
     judged = max(1, len(logged) // 10)
     model = BehaviourModel(observations.shape[1], logged.shape[1], WIDTH, generator)
     optimizer, steps = Adam(model, LEARNING_RATE), min(steps, MAX_PASSES * len(logged) // BATCH_SIZE)

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 from pathlib import Path
 
+from uwcql.client.policy import Q_OUTPUTS
 from uwcql.evaluator.evaluation import can_run, environment_for
 from uwcql.protos.card import ACTOR_METADATA_KEY, POLICY_FORMAT_VERSION
 from uwcql.protos.errors import UwcqlError
@@ -15,18 +16,23 @@ from uwcql.support.atomic_files import check_suffix, staged
 from uwcql.trainer.algorithms.agent import Agent
 from uwcql.trainer.data.dataset import Dataset
 from uwcql.trainer.data.steps import DatasetSteps
-from uwcql.trainer.detector.calibration import calibrated
-from uwcql.trainer.detector.healthy import OwnEpisodes
+from uwcql.trainer.detector.novelty import Novelty
+from uwcql.trainer.detector.own_episodes import OwnEpisodes
 from uwcql.trainer.detector.surprise import Surprise
+from uwcql.trainer.dynamics.model import DynamicsModel
 from uwcql.trainer.exporting.checking import check_actor, check_policy
-from uwcql.trainer.exporting.parts import ActorAlone, ServedPolicy
-from uwcql.trainer.exporting.tracing import trace_actor, trace_policy
+from uwcql.trainer.exporting.parts import ActorPart, CriticPart, DetectorPart, Parts
+from uwcql.trainer.exporting.policy_graph import actor_graph, calibrated, compose, critic_graph, detector_graph
 from uwcql.trainer.exporting.writing import file_content, keep_aside
 from uwcql.trainer.hardware.cpu import using_threads
-from uwcql.trainer.runs.folder import RunFolder
+from uwcql.trainer.runs.folder import LAST_EXPORT, RunFolder
 from uwcql.trainer.runs.kept_data import KeptData
+from uwcql.trainer.runs.stored_dynamics import dynamics_of
 
 logger = logging.getLogger(__name__)
+
+# How a card begins to say that the policy was calibrated in a simulator.
+OWN_ROLLOUTS = "the policy's own rollouts"
 
 
 def export(
@@ -43,7 +49,7 @@ def export(
     """
     out = check_suffix(Path(out or (defaults.ACTOR_FILE if actor_only else defaults.POLICY_FILE)), ".onnx")
     folder = RunFolder(Path(run)) if run else RunFolder.newest()
-    config, card, checkpoint, sample = folder.config(), folder.card(), folder.checkpoint(), folder.sample()
+    config, card, checkpoint, data = folder.config(), folder.card(), folder.checkpoint(), folder.kept_data()
     folder.check_not_diverged()
     if checkpoint.step < config.steps and not unfinished:
         raise UwcqlError(
@@ -61,57 +67,65 @@ def export(
     agent = folder.agent()
     # Torch's threads would stall on a busy machine, and the long parts have threads of their own.
     with using_threads(1), staged(out) as path:
-        content = _actor_file(agent, card, sample) if actor_only else _policy_file(agent, card, sample, path.parent)
+        content = _actor_file(agent, card, data) if actor_only else _policy_file(folder, agent, card, data, path.parent)
         path.write_bytes(content)
         keep_aside(out, content)
+    if not actor_only:
+        folder.keep_if_possible(LAST_EXPORT, content)
     return out
 
 
-def _actor_file(agent: Agent, card: ModelCard, sample: KeptData) -> bytes:
-    actor = ActorAlone(agent).eval()
-    content = file_content(trace_actor(actor, card), card, ACTOR_METADATA_KEY)
-    check_actor(content, actor, sample)
+def _actor_file(agent: Agent, card: ModelCard, data: KeptData) -> bytes:
+    actor = ActorPart(agent)
+    content = file_content(actor_graph(actor, card), card, ACTOR_METADATA_KEY)
+    check_actor(content, actor, data)
     return content
 
 
-def _policy_file(agent: Agent, card: ModelCard, sample: KeptData, scratch: Path) -> bytes:
-    surprise, healthy, calibrated_on = _fit_surprise(agent, card, sample)
-    policy = ServedPolicy(agent, sample, surprise).eval()
-    card.absent_outputs[:] = policy.absent_outputs
+def _policy_file(run: RunFolder, agent: Agent, card: ModelCard, data: KeptData, scratch: Path) -> bytes:
+    dynamics, healthy, calibrated_on = _dynamics_and_healthy_episodes(run, agent, card, data)
+    novelty = Novelty(agent.scales, agent.feature_layer(), data.observations, data.actions)
+    actor, critic, detector = parts = Parts(
+        ActorPart(agent), CriticPart(agent) if agent.has_critics else None, DetectorPart(novelty, Surprise(dynamics))
+    )
+    card.absent_outputs[:] = () if critic else Q_OUTPUTS
     card.observation_deviations[:] = agent.scales.observation_scale.tolist()
-    features = "a critic" if agent.algorithm.critic_loss else "a network with random weights"
+    features = "a critic" if critic else "a network with random weights"
     card.uncertainty.CopyFrom(
         UncertaintySummary(
             novelty=f"Mahalanobis distance in the first hidden layer of {features}",
-            dropout_samples=policy.dropout_samples,
+            dropout_samples=critic.dropout_samples if critic else 0,
             ensemble_size=agent.config.ensemble_size,
         )
     )
-    traced = file_content(trace_policy(policy, card), card)
-    content = calibrated(traced, "the policy", DatasetSteps(healthy), calibrated_on, scratch)
-    check_policy(content, policy, sample, MemoryLayout(card).channels)
+    graphs = actor_graph(actor, card), critic_graph(critic, card) if critic else None, detector_graph(detector, card)
+    uncalibrated = file_content(compose(*graphs, card), card)
+    content = calibrated(uncalibrated, "the policy", DatasetSteps(healthy), calibrated_on, scratch)
+    check_policy(content, parts, data, MemoryLayout(card))
     return content
 
 
-def _fit_surprise(agent: Agent, card: ModelCard, sample: KeptData) -> tuple[Surprise, Dataset, str]:
-    """Also gives healthy episodes that it was not fitted on, and what the card calls them."""
+def _dynamics_and_healthy_episodes(
+    run: RunFolder, agent: Agent, card: ModelCard, data: KeptData
+) -> tuple[DynamicsModel, Dataset, str]:
+    """The run's dynamics model, healthy episodes that it was not fitted on, and what the card calls those."""
     config = agent.config
 
-    def fit(own_steps: Dataset | None) -> Surprise:
-        return Surprise(*sample.dynamics_rows(own_steps), config.dynamics_steps, config.seed)
+    def fit(own_steps: Dataset | None) -> DynamicsModel:
+        return dynamics_of(run, data.dynamics_rows(own_steps), config.dynamics_steps, config.seed)
 
     with ThreadPoolExecutor(1) as pool:
         if config.calibration_steps and can_run(card):
             own = OwnEpisodes(card, agent.choose)
             fitting = pool.submit(fit, own.to_fit_on(config.calibration_steps))
             healthy = own.to_calibrate_on(config.calibration_steps)
-            return fitting.result(), healthy, f"the policy's own rollouts in {card.environment.id}"
+            return fitting.result(), healthy, f"{OWN_ROLLOUTS} in {card.environment.id}"
         if config.calibration_steps and card.environment.id:
             logger.warning("%s cannot be made here. To calibrate in it, pass --env PACKAGE:ID.", card.environment.id)
         logger.info(
             "Calibrating on the dataset. The policy visits other states: run `uwcql calibrate` once it is deployed."
         )
-        is_split = len(sample.held_out.actions) < card.dataset.transitions
+        is_split = len(data.held_out.actions) < card.dataset.transitions
         unused_by = "training" if card.training.held_out_steps else "the detector, though not the policy,"
         source = f"episodes of its dataset that {unused_by} left out" if is_split else "its whole dataset"
-        return fit(None), sample.held_out, source
+        return fit(None), data.held_out, source

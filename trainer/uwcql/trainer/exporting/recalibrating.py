@@ -11,11 +11,11 @@ from uwcql.serving import LocalPolicy
 from uwcql.support import defaults
 from uwcql.support.atomic_files import check_suffix, staged
 from uwcql.trainer.data.columns import Columns
+from uwcql.trainer.data.holding_out import choose_episodes, chosen_lengths
 from uwcql.trainer.data.loading import load_for_policy
 from uwcql.trainer.data.readers.recordings import RecordedSteps, is_recording, recorded_files, recorded_length
 from uwcql.trainer.data.steps import DatasetSteps, Steps
-from uwcql.trainer.detector.calibration import calibrated
-from uwcql.trainer.detector.healthy import choose_episodes, chosen_lengths
+from uwcql.trainer.exporting.policy_graph import calibrated
 from uwcql.trainer.exporting.writing import keep_aside
 
 logger = logging.getLogger(__name__)

@@ -1,4 +1,4 @@
-"""From an ONNX model to a sealed file, which takes the place of an older one without destroying it."""
+"""From an ONNX graph to a sealed file, which takes the place of an older one without destroying it."""
 
 import logging
 import shutil
@@ -10,23 +10,22 @@ from uwcql.protos.card import METADATA_KEY, card_to_json
 from uwcql.protos.policy_file import BLANK_CHECKSUM, file_version, sealed
 from uwcql.protos.policy_pb2 import ModelCard
 from uwcql.support.atomic_files import staged
+from uwcql.trainer.graphs.composing import as_model
 
 logger = logging.getLogger(__name__)
 
-# The oldest that has our opset. A runtime refuses a newer one than it knows, even if nothing new is used.
-IR_VERSION = 9
 
-
-def file_content(model: onnx.ModelProto, card: ModelCard, key: str = METADATA_KEY) -> bytes:
-    """Puts `card` into `model`, under `key`."""
-    model.ir_version, card.checksum = IR_VERSION, BLANK_CHECKSUM
+def file_content(graph: onnx.GraphProto, card: ModelCard, key: str = METADATA_KEY) -> bytes:
+    """The bytes of an ONNX file that has `card` in its metadata, under `key`, with the checksum filled in."""
+    model, card.checksum = as_model(graph), BLANK_CHECKSUM
     onnx.helper.set_model_props(model, {key: card_to_json(card)})
     return sealed(model.SerializeToString())
 
 
 def keep_aside(out: Path, successor: bytes) -> None:
-    """Copy what is at `out`, which may be the only copy of its calibration or of a run that is gone.
+    """Before `successor` replaces `out`, copy that to a name with its version in it.
 
+    It may be the only copy of its calibration, or of a run that is gone.
     It is copied and not moved, so that a server that watches `out` never finds it missing.
     """
     if out.is_symlink():

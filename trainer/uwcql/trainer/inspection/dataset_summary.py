@@ -13,9 +13,9 @@ from uwcql.trainer.data.columns import Columns
 from uwcql.trainer.data.dataset import Dataset
 from uwcql.trainer.data.glitches import plausible_range
 from uwcql.trainer.data.loading import Source, describe, load_and_report
+from uwcql.trainer.data.wording import first_few
 
 FEW_TRANSITIONS = 5000
-_NAMED = 8
 
 
 def summarize_dataset(
@@ -65,7 +65,7 @@ def _suspicions(
 ) -> Iterator[str]:
     def about(problem: str, names: Sequence[str]) -> Iterator[str]:
         if names:
-            yield f"{problem}: {', '.join(names[:_NAMED])}" + f" and {len(names) - _NAMED} more" * (len(names) > _NAMED)
+            yield f"{problem}: {first_few(names, ', ')}"
 
     columns = observations | actions
     yield from about(

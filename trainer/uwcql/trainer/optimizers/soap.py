@@ -15,21 +15,27 @@ REFRESH_STEPS, EARLY_REFRESHES = 50, (5, 15)
 
 
 class Soap:
+    """A weight is a matrix or a vector once its axes of size 1 are dropped. Vectors get plain Adam.
+
+    The rotations run in `precision`.
+    """
+
     def __init__(self, weights: Sequence[Tensor], precision: torch.dtype) -> None:
-        self._weights = weights
-        self._moments = [(_Rotated if weight.ndim == 2 else _Moments)(weight, precision) for weight in weights]
+        self._weights, self._views = weights, [weight.detach().squeeze() for weight in weights]
+        self._moments = [(_Rotated if view.ndim == 2 else _Moments)(view, precision) for view in self._views]
         self._step = 0
 
     def minimize(self, loss: Tensor, learning_rate: float) -> None:
         self._step += 1
         size = learning_rate * math.sqrt(1 - SQUARE_MOMENTUM**self._step) / (1 - MOMENTUM**self._step)
         gradients = torch.autograd.grad(loss, self._weights)
-        with torch.no_grad():
-            for weight, moments, gradient in zip(self._weights, self._moments, gradients, strict=True):
-                weight.sub_(moments.direction(gradient, self._step), alpha=size)
+        for view, moments, gradient in zip(self._views, self._moments, gradients, strict=True):
+            view.sub_(moments.direction(gradient.squeeze(), self._step), alpha=size)
 
 
 class _Moments:
+    """Adam's running means of a gradient and of its square."""
+
     def __init__(self, weight: Tensor, precision: torch.dtype) -> None:
         self.precision = precision
         self.mean, self.square = torch.zeros_like(weight), torch.zeros_like(weight)
@@ -40,6 +46,8 @@ class _Moments:
 
 
 class _Rotated(_Moments):
+    """The same for a matrix, kept in the eigenbases of the covariances of its gradient's rows and columns."""
+
     def __init__(self, weight: Tensor, precision: torch.dtype) -> None:
         super().__init__(weight, precision)
         self.covariances = [torch.zeros(size, size) for size in weight.shape]
@@ -47,7 +55,7 @@ class _Rotated(_Moments):
 
     def direction(self, gradient: Tensor, step: int) -> Tensor:
         gradient = gradient.to(self.precision)
-        if step % 2:  # they change slowly
+        if step % 2:  # the covariances change slowly, so every other gradient will do
             for covariance, side in zip(self.covariances, (gradient, gradient.T), strict=True):
                 covariance.lerp_((side @ side.T).float(), 1 - COVARIANCE_MOMENTUM)
         if step % REFRESH_STEPS == 1 or step in EARLY_REFRESHES:

@@ -1,4 +1,4 @@
-"""A run on disk. docs/formats.md describes its files."""
+"""Finding, locking, writing and reading a run's folder."""
 
 import json
 import logging
@@ -6,7 +6,7 @@ import os
 import shlex
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -37,8 +37,10 @@ FORMAT_KEY = "format_version"
 
 CONFIG = defaults.RUN_SETTINGS
 CARD = "card.json"
-SAMPLE = "sample.safetensors"
+KEPT_DATA = "sample.safetensors"
 CHECKPOINT = "checkpoint.safetensors"
+DYNAMICS = "dynamics.safetensors"
+LAST_EXPORT = ".last-export.onnx"
 METRICS = "metrics.jsonl"
 TENSORBOARD = "tensorboard"
 DIVERGED = "diverged.txt"
@@ -61,7 +63,7 @@ class Checkpoint:
 
 @dataclass(frozen=True)
 class RunFolder:
-    """The checkpoint is written last, so a folder that has one is a whole run."""
+    """A folder that holds a run, or is to. The checkpoint is written last, so a folder that has one is a whole run."""
 
     path: Path
 
@@ -77,7 +79,7 @@ class RunFolder:
 
     @classmethod
     def newest(cls) -> Self:
-        """The one trained last, of those under ./runs and the last that was trained from the working folder."""
+        """The run that was trained last: one under ./runs, or one elsewhere that the working folder has noted."""
         root = Path(defaults.RUNS_FOLDER)
         checkpoints = sorted(root.glob(f"*/**/{CHECKPOINT}"), key=lambda path: -path.stat().st_mtime_ns)
         folders = [path.parent for path in checkpoints if not is_of_a_sweep(path.parent)]
@@ -116,11 +118,11 @@ class RunFolder:
             yield
             note_trained(self.path)  # resuming a finished run saves nothing
 
-    def create(self, config: TrainConfig, card: ModelCard, sample: KeptData, first: Checkpoint) -> None:
+    def create(self, config: TrainConfig, card: ModelCard, data: KeptData, first: Checkpoint) -> None:
         settings = {FORMAT_KEY: RUN_FORMAT_VERSION, **used_settings(config)}
         self._write(CONFIG, tomli_w.dumps(settings).encode())
         self._write(CARD, card_to_json(card).encode())
-        self._write(SAMPLE, safetensors.torch.save(sample.tensors()))
+        self._write(KEPT_DATA, safetensors.torch.save(data.tensors()))
         self._write(METRICS, b"")
         self.save(first)
 
@@ -137,11 +139,11 @@ class RunFolder:
     def card(self) -> ModelCard:
         return card_from_json((self.path / CARD).read_text(encoding="utf-8", errors="replace"), self.path)
 
-    def sample(self) -> KeptData:
+    def kept_data(self) -> KeptData:
         try:
-            return KeptData.from_tensors(self._read_tensors(SAMPLE)[0])
+            return KeptData.from_tensors(self.read_tensors(KEPT_DATA)[0])
         except KeyError as error:
-            raise UwcqlError(f"{self.path / SAMPLE} is damaged: it lacks {error}.") from None
+            raise UwcqlError(f"{self.path / KEPT_DATA} is damaged: it lacks {error}.") from None
 
     def agent(self) -> Agent:
         """The networks of the last checkpoint, on the CPU."""
@@ -151,7 +153,7 @@ class RunFolder:
         return agent
 
     def checkpoint(self) -> Checkpoint:
-        tensors, metadata = self._read_tensors(CHECKPOINT)
+        tensors, metadata = self.read_tensors(CHECKPOINT)
         return Checkpoint(int(metadata["step"]), float(metadata["seconds"]), tensors)
 
     def save(self, checkpoint: Checkpoint) -> None:
@@ -184,12 +186,20 @@ class RunFolder:
         if (self.path / DIVERGED).exists():
             raise UwcqlError((self.path / DIVERGED).read_text(encoding="utf-8").strip())
 
+    def keep_if_possible(self, name: str, content: bytes) -> None:
+        """Write a file that could be made again. A run on a read-only or full disk goes without it."""
+        with suppress(OSError):
+            self._write(name, content)
+
     def _write(self, name: str, content: bytes) -> None:
         with staged(self.path / name) as path:
             path.write_bytes(content)
 
     def _saved_at(self) -> float:
-        """Unlike the file's own time, it stays when a run is copied. The first release's runs count as the oldest."""
+        """The time in the checkpoint's metadata, which unlike the file's own stays when a run is copied.
+
+        The first release wrote none, so its runs count as the oldest.
+        """
         try:
             return float(self._checkpoint_metadata().get("saved_at", 0))
         except UwcqlError:
@@ -199,9 +209,9 @@ class RunFolder:
         with self._opened(CHECKPOINT) as file:
             return file.metadata() or {}
 
-    def _read_tensors(self, name: str) -> tuple[dict[str, Tensor], dict[str, str]]:
+    def read_tensors(self, name: str) -> tuple[dict[str, Tensor], dict[str, str]]:
         with self._opened(name) as file:
-            return {key: file.get_tensor(key) for key in file.keys()}, file.metadata()  # noqa: SIM118 (no dict)
+            return {key: file.get_tensor(key) for key in file.keys()}, file.metadata() or {}  # noqa: SIM118 (no dict)
 
     @contextmanager
     def _opened(self, name: str) -> Iterator[Any]:

@@ -12,7 +12,8 @@ from uwcql.trainer.data.dataset import STEP_ARRAYS, Dataset
 from uwcql.trainer.data.glitches import rows_without_glitches
 
 MAX_ROWS, MAX_VALUES = 150_000, 20_000_000
-# The dataset shows the dynamics widely, and the policy's own steps show them where they matter.
+# The share of a dynamics model's rows that are the policy's own steps, where there are any. The dataset shows the
+# dynamics widely, and those steps show them where the policy goes.
 OWN_SHARE = 1 / 3
 _FITTED = ("observations", "actions", "next_observations")
 _HELD_OUT = (*STEP_ARRAYS, "episode_lengths", "episode_returns")
@@ -20,7 +21,7 @@ _HELD_OUT = (*STEP_ARRAYS, "episode_lengths", "episode_returns")
 
 @dataclass(frozen=True)
 class KeptData:
-    """Shuffled transitions to fit novelty and surprise on, and other episodes to calibrate on."""
+    """Shuffled transitions to fit novelty and the dynamics on, and other episodes to calibrate on."""
 
     observations: Tensor
     actions: Tensor
@@ -34,8 +35,8 @@ class KeptData:
             : min(MAX_ROWS, MAX_VALUES // row_size)
         ]
         # A glitch in the log must not make the same glitch look familiar in service.
-        if (sound := rows_without_glitches(dataset.observations[rows], dataset.next_observations[rows])).any():
-            rows = rows[sound]
+        if (clean := rows_without_glitches(dataset.observations[rows], dataset.next_observations[rows])).any():
+            rows = rows[clean]
         observations, actions, next_observations = (torch.from_numpy(getattr(dataset, name)[rows]) for name in _FITTED)
         return cls(observations, actions, next_observations, dataset.select(held_out if held_out.any() else ~held_out))
 

@@ -9,27 +9,27 @@ from uwcql.evaluator.environments import import_environment
 from uwcql.evaluator.evaluation import environment_for
 from uwcql.protos.card import normalized_score
 from uwcql.protos.errors import UwcqlError
+from uwcql.protos.policy_pb2 import ModelCard
 from uwcql.support.atomic_files import staged
 from uwcql.trainer.algorithms.recipes import parse_config
 from uwcql.trainer.sweeps.job import RESULT, Job, Point, Result
 
-# A change in these is no reason to refuse a run.
+# A change in these settings is no reason to refuse a run.
 HOUSEKEEPING = ("log_every", "checkpoint_every", "threads")
 
 
 def work(job: Job) -> None:
-    """A cluster may still be doing this job for a sweep that was stopped, so wait for it."""
+    """Train and score, unless that is done. The lock waits for a cluster that is still at it for a stopped sweep."""
     with FileLock(job.folder.with_name(f".{job.folder.name}.lock")):
         if job.result() is None:
             _train_and_score(job)
 
 
 def _train_and_score(job: Job) -> None:
-    # The process that only hands out jobs need not wait for torch.
-    from uwcql.trainer.data.loading import describe, load_dataset
+    # The process that only hands out jobs need not wait for the readers and TensorBoard.
     from uwcql.trainer.hardware.cpu import using_threads
     from uwcql.trainer.runs.folder import RunFolder
-    from uwcql.trainer.training.starting import changed_settings, train
+    from uwcql.trainer.training.starting import changed_settings, given_settings, start_run, train
 
     run = RunFolder(job.folder)
     env_id = import_environment(job.env) if job.env else job.settings.get("env")
@@ -42,12 +42,7 @@ def _train_and_score(job: Job) -> None:
             )
         train(asked.dataset, out=run.path, resume=True, env=job.env)
     else:
-        # Do not train for minutes only to find that there is nothing to score in.
-        described = describe(load_dataset(job.settings["dataset"], env_id, job.settings.get("columns")), env_id)
-        if not described.environment.id:
-            raise UwcqlError("Its data names no environment to score in. Name one with --env.")
-        environment_for(described, None)
-        train(out=run.path, config=job.settings, env=job.env)
+        start_run(run, given_settings(job.settings, {"env": job.env}), typed_env=job.env, check_card=_check_scorable)
     config, card, checkpoint = run.config(), run.card(), run.checkpoint()
     environment, references = environment_for(card, job.env)
     with using_threads(config.threads):
@@ -65,6 +60,13 @@ def _train_and_score(job: Job) -> None:
     )
     with staged(job.folder / RESULT) as path:
         path.write_text(result.model_dump_json(), encoding="utf-8")
+
+
+def _check_scorable(card: ModelCard) -> None:
+    """So as not to train for minutes, only to find that there is nothing to score in."""
+    if not card.environment.id:
+        raise UwcqlError("Its data names no environment to score in. Name one with --env.")
+    environment_for(card, None)
 
 
 if __name__ == "__main__":

@@ -30,7 +30,7 @@ def merits(dataset: Dataset) -> Doubles:
     lengths = dataset.episode_lengths
     judged = dataset.whole_episodes() & (lengths > 0)
     returns = _without_freak_losses(dataset.episode_returns[judged])
-    earned = returns - _luck(dataset.observations[(lengths.cumsum() - lengths)[judged]].astype(np.float64), returns)
+    earned = returns - _luck(dataset.observations[dataset.episodes.starts[judged]].astype(np.float64), returns)
     all_earned = np.full(len(lengths), earned.mean())  # a fragment counts as an average episode
     all_earned[judged] = earned
     scaled: Doubles = (all_earned - earned.max()) / (np.ptp(returns) or 1.0)
@@ -47,7 +47,10 @@ def episode_weights(merits: Doubles, preference: float) -> Doubles:
 
 
 def _without_freak_losses(returns: Doubles) -> Doubles:
-    """One crash penalty of -99999 must not make all other episodes look alike, so it counts as the worst of them."""
+    """The returns, with each freak loss raised to the worst ordinary return.
+
+    Otherwise one crash penalty of -99999 would make all other episodes look alike.
+    """
     low, high = np.quantile(returns, 0.01, method="higher"), np.quantile(returns, 0.99, method="lower")
     if high <= low:
         return returns
@@ -56,7 +59,10 @@ def _without_freak_losses(returns: Doubles) -> Doubles:
 
 
 def _luck(starts: Doubles, returns: Doubles) -> Doubles | float:
-    """A ridge regression on the starts and on random waves of them, or 0 if it predicts too little."""
+    """How far above the mean return each episode's first observation predicts, or 0 if they predict too little.
+
+    It is a ridge regression on the first observations and on random Fourier features of them.
+    """
     rng = np.random.default_rng(0)
     fitted = rng.permutation(len(returns))[:MAX_FITTED_EPISODES]
     centred = returns - returns.mean()

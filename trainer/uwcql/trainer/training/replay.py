@@ -13,6 +13,7 @@ from uwcql.trainer.networks.scales import Scales
 from uwcql.trainer.settings.config import TrainConfig
 from uwcql.trainer.training.merit import episode_weights, merits
 
+# The most logged steps that one row of a critic's batch may span.
 MAX_SPAN = 16
 
 
@@ -44,12 +45,15 @@ class Replay:
         self._chances = config.trace_decay ** self._offsets[1:]
 
     def for_actor(self, generator: torch.Generator) -> Batch:
-        """Single steps."""
+        """A batch in which each row is one logged step."""
         indices = self._draw(self._actor_shares, generator)
         return Batch(*(column.index_select(0, indices) for column in self.steps))
 
     def for_critic(self, generator: torch.Generator) -> Batch:
-        """Each row runs on by one more step with the chance `trace_decay`, which gives a λ-return on average."""
+        """A batch whose rows span up to `MAX_SPAN` logged steps.
+
+        A row takes in each further step with the chance `trace_decay`, so on average its target is a λ-return.
+        """
         first = self._draw(self._critic_shares, generator)
         reach = self._chances.new_empty(self._rows, 1).uniform_(generator=generator)
         further = (reach < self._chances).sum(1).minimum(self._following.index_select(0, first))
@@ -76,16 +80,19 @@ class Replay:
 
 
 def _openings(dataset: Dataset, share: float) -> Floats:
-    lengths = dataset.episode_lengths
+    """For each step, `Batch.openings`."""
     if not share:
         return np.zeros_like(dataset.rewards)
-    ages = np.arange(lengths.sum()) - np.repeat(lengths.cumsum() - lengths, lengths)
-    openings: Floats = (1 - ages / np.repeat(share * lengths, lengths)).clip(min=0).astype(np.float32)
+    episodes = dataset.episodes
+    openings: Floats = (
+        (1 - episodes.ages() / episodes.per_step(share * episodes.lengths)).clip(min=0).astype(np.float32)
+    )
     return openings
 
 
 def _cumulative_shares(weights: NDArray[np.float64], dataset: Dataset, step_weights: Floats) -> NDArray[np.float64]:
-    totals = (np.repeat(weights, dataset.episode_lengths) * step_weights).cumsum()
+    """For each step, the chance of drawing it or an earlier one. `weights` has one for each episode."""
+    totals = (dataset.episodes.per_step(weights) * step_weights).cumsum()
     shares: NDArray[np.float64] = totals / totals[-1]
     return shares
 
@@ -93,7 +100,7 @@ def _cumulative_shares(weights: NDArray[np.float64], dataset: Dataset, step_weig
 def _following_steps(dataset: Dataset) -> NDArray[np.uint8]:
     """For each step, how many of the next ones carry straight on from it, as far as a row may span."""
     is_last = dataset.terminals.copy()
-    is_last[dataset.episode_lengths.cumsum() - 1] = True
+    is_last[dataset.episodes.last_rows] = True
     is_last[:-1] |= (dataset.next_observations[:-1] != dataset.observations[1:]).any(axis=1)  # thinned or shuffled logs
     if dataset.before_holes is not None:  # a plant at rest looks the same on both sides of a hole
         is_last |= dataset.before_holes

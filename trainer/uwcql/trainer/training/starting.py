@@ -2,7 +2,7 @@
 
 import glob
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
@@ -17,8 +17,8 @@ from uwcql.protos.errors import UwcqlError
 from uwcql.protos.policy_pb2 import ModelCard, TrainingSummary
 from uwcql.trainer.algorithms.recipes import parse_config, validated
 from uwcql.trainer.data.dataset import Dataset
+from uwcql.trainer.data.holding_out import held_out_rows
 from uwcql.trainer.data.loading import IN_MEMORY, Source, describe, load_dataset, load_unfiltered, policy_columns
-from uwcql.trainer.detector.healthy import held_out_rows
 from uwcql.trainer.hardware.cpu import using_threads
 from uwcql.trainer.runs.folder import FORMAT_KEY, RunFolder
 from uwcql.trainer.runs.kept_data import KeptData
@@ -44,39 +44,51 @@ def train(
     With `resume`, go on from the last checkpoint of `out` or of the newest run.
     If `out` has no run yet, `dataset` starts one.
     """
-    arrays = None if dataset is None or isinstance(dataset, str | Path) else dataset
-    dataset = dataset if dataset is None or isinstance(dataset, str | Path) else IN_MEMORY
-    if resume and dataset and not out and RunFolder(Path(dataset)).exists():
-        dataset, out = None, dataset
-    given = _given_settings(dataset, config, settings)
+    path, arrays = (dataset, None) if dataset is None or isinstance(dataset, str | Path) else (None, dataset)
+    if resume and path and not out and RunFolder(Path(path)).exists():
+        path, out = None, path
+    given = given_settings(config, settings | {"dataset": path})
+    if arrays is not None:
+        given["dataset"] = IN_MEMORY
     run = RunFolder(Path(out)) if out else RunFolder.newest() if resume else None
     if run and resume and run.exists():
         _resume(run, given, arrays, settings.get("env"))
         return run.path
     if resume and "dataset" not in given:
         raise UwcqlError(f"There is no run to resume in {out}. Check --out, or name a dataset to start one there.")
-    return _start(run, resolve_hardware(parse_config(given)), arrays, settings.get("env")).path
+    return start_run(run, given, arrays, settings.get("env")).path
 
 
-def _given_settings(
-    dataset: str | Path | None, config: str | Path | Mapping[str, Any] | None, settings: dict[str, Any]
-) -> dict[str, Any]:
+def given_settings(config: str | Path | Mapping[str, Any] | None, typed: dict[str, Any]) -> dict[str, Any]:
+    """The settings of `config`, with those of `typed` that are not None over them.
+
+    Only a `typed` environment may name a package to import, since `config` may be someone else's file.
+    """
     given = read_settings(Path(config)) if isinstance(config, str | Path) else dict(config or {})
     given.pop(FORMAT_KEY, None)  # so that a run's own config.toml can start another run
-    given |= {name: value for name, value in {**settings, "dataset": dataset}.items() if value is not None}
-    if settings.get("env"):
-        given["env"] = import_environment(settings["env"])
-    if isinstance(source := given.get("dataset"), str | Path) and source is not IN_MEMORY:
+    given |= {name: value for name, value in typed.items() if value is not None}
+    if typed.get("env"):
+        given["env"] = import_environment(typed["env"])
+    if isinstance(source := given.get("dataset"), str | Path):
         path = Path(source).expanduser()
         given["dataset"] = str(path.resolve() if source and path.exists() else source)
     return given
 
 
-def _start(run: RunFolder | None, config: TrainConfig, arrays: Source | None, typed_env: str | None) -> RunFolder:
+def start_run(
+    run: RunFolder | None,
+    given: dict[str, Any],
+    arrays: Source | None = None,
+    typed_env: str | None = None,
+    check_card: Callable[[ModelCard], None] = lambda _: None,
+) -> RunFolder:
+    """Train a new run to its end. `check_card` may refuse the data by raising, before anything is written."""
+    config = resolve_hardware(parse_config(given))
     if run:
         run.check_free()
     dataset = load_dataset(_source(config, arrays), config.env, config.columns)
     card = describe(dataset, config.env, config.references)
+    check_card(card)
     card.columns.update({role: "\n".join(names) for role, names in (config.columns or {}).items()})
     if "next_obs" in card.columns:  # by name, so that they stay paired with the observations in any table
         card.columns["next_obs"] = "\n".join(map(glob.escape, dataset.next_observation_names))
@@ -131,7 +143,10 @@ def _resume(run: RunFolder, given: dict[str, Any], arrays: Source | None, typed_
 
 
 def changed_settings(stored: TrainConfig, asked: TrainConfig) -> list[str]:
-    """The data may have moved, so its checksum decides. What is left to the machine stays as the first one chose."""
+    """The names of the settings in which `asked` differs from those of a run.
+
+    The dataset's path does not count, since its checksum is compared. Nor does a setting that `asked` leaves automatic.
+    """
     return [
         name
         for name, value in asked
@@ -146,9 +161,12 @@ def _source(config: TrainConfig, arrays: Source | None) -> Source:
 
 
 def _as_started_on(source: Source, config: TrainConfig, card: ModelCard) -> Dataset | None:
-    """A run's bounds, scales and held-out episodes fit only the very rows and columns that it began with."""
+    """`source`, read as it was when the run started, or None if it is other data.
+
+    A run's bounds, scales and held-out episodes fit only the very rows and columns that it began with.
+    """
     columns = policy_columns(source, card)
-    with suppress(UwcqlError):  # the second reading meets any fault again, unless it was that every step has a sentinel
+    with suppress(UwcqlError):  # the reading below raises it again, unless it was only about sentinels
         if (dataset := load_dataset(source, config.env, columns)).summary().checksum == card.dataset.checksum:
             return dataset
         del dataset

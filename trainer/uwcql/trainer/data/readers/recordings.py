@@ -13,6 +13,7 @@ from uwcql.protos.errors import UwcqlError, first_line
 from uwcql.protos.policy_pb2 import ModelCard
 from uwcql.protos.tensors import Flags, Floats, as_floats
 from uwcql.support.out_of_memory import unless_out_of_memory
+from uwcql.trainer.data.episodes import Episodes
 from uwcql.trainer.data.readers.npy_stream import NpyStream
 from uwcql.trainer.data.steps import Piece
 
@@ -20,12 +21,12 @@ _OBSERVATIONS, _ACTIONS, _NAMES = _ENTRIES = "observations.npy", "actions.npy", 
 
 
 def recorded_files(folder: Path) -> list[str]:
-    """Their names, which take far less memory than paths do."""
+    """The names of the recordings in `folder`. Names take far less memory than paths do."""
     return sorted(path.name for path in folder.glob("*.npz"))
 
 
 def is_recording(path: Path) -> bool:
-    """Other NumPy archives are datasets."""
+    """Whether `path` is an archive of just a recording's arrays. Any other NumPy archive is taken for a dataset."""
     if not zipfile.is_zipfile(path):
         return False
     with _opened(path) as archive:
@@ -33,7 +34,7 @@ def is_recording(path: Path) -> bool:
 
 
 def recorded_length(path: Path) -> int:
-    """Its number of steps, from a header alone."""
+    """A recording's number of steps, read from a header alone."""
     with _opened(path) as archive:
         shape = NpyStream(archive, _ACTIONS).shape
         if len(shape) != 2 or not math.prod(shape):
@@ -47,11 +48,10 @@ class RecordedSteps:
     def __init__(self, name: str, folder: Path, files: Sequence[str], lengths: NDArray[np.int64], card: ModelCard):
         self._folder, self._files = folder, [files[index] for index in np.flatnonzero(lengths).tolist()]
         self._sensors, self._action_size = card.observation_names[:], card.action_size
-        self.name, self.episode_lengths, self.terminals = name, lengths[lengths > 0], np.zeros(lengths.sum(), bool)
+        self.name, self.episodes, self.terminals = name, Episodes(lengths[lengths > 0]), np.zeros(lengths.sum(), bool)
 
     def pieces(self, wanted: Flags, rows: int) -> Iterator[Piece]:
-        ends = self.episode_lengths.cumsum()
-        by_file = (wanted[end - length : end] for end, length in zip(ends, self.episode_lengths, strict=True))
+        by_file = (wanted[start:end] for start, end in zip(self.episodes.starts, self.episodes.ends, strict=True))
         parts = (
             part
             for file, flags in zip(self._files, by_file, strict=True)
@@ -82,7 +82,7 @@ class RecordedSteps:
 
 
 class _OtherPolicyError(UwcqlError):
-    """The file is sound."""
+    """A recording is not damaged, but comes from a policy with other sensors or actions."""
 
 
 @contextmanager
@@ -109,7 +109,7 @@ def _finite_rows(array: NpyStream, count: int) -> Floats:
 
 
 def _joined(parts: Iterable[Piece], rows: int) -> Iterator[Piece]:
-    """Short episodes are put together, since each piece has its overhead."""
+    """Join small parts into pieces of up to `rows` steps, since each piece costs a fixed time."""
     waiting, count = list[Piece](), 0
     for part in parts:
         if count + len(part.actions) > rows:

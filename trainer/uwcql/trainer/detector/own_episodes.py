@@ -1,4 +1,4 @@
-"""Where healthy episodes come from: the policy's own rollouts, or a part of the dataset that is kept from training."""
+"""Healthy episodes from a simulator, for a policy that has one."""
 
 import copy
 import itertools
@@ -6,51 +6,19 @@ import math
 import statistics
 
 import numpy as np
-from numpy.typing import NDArray
 from tqdm import tqdm
 
 from uwcql.evaluator.rollout import MAX_LANES, ChooseActions, Trajectory, roll_out
 from uwcql.protos.card import flatten_observation
 from uwcql.protos.policy_pb2 import Environment, ModelCard
-from uwcql.protos.tensors import Flags
 from uwcql.trainer.data.dataset import Dataset, from_episodes
 
-HELD_OUT_SHARE, MAX_HELD_OUT_STEPS = 0.1, 50_000
 # Own steps to fit the dynamics on, for each step that calibrates.
 FITTED_SHARE = 0.5
 # A robot passes through its opening once an episode, so short extra episodes show the models more of it.
 OPENING_SHARE, OPENING_STEPS = 0.15, 100
 # Apart from the seeds of `uwcql evaluate`, of training's own evaluations and of `uwcql collect`.
 FIRST_SEED = 2**31
-
-
-def chosen_lengths(lengths: NDArray[np.int64], steps: float, seed: int) -> NDArray[np.int64]:
-    """How many steps to take from the end of each episode: random whole ones, about `steps` in all.
-
-    If too few are that short, the end of the longest makes up the rest.
-    """
-    if lengths.sum() <= steps:
-        return lengths
-    order = np.random.default_rng(seed).permutation(np.flatnonzero(lengths))
-    fitting = order[lengths[order] <= steps]
-    whole = fitting[np.cumsum(lengths[fitting]) <= steps]
-    chosen = np.zeros_like(lengths)
-    chosen[whole] = lengths[whole]
-    if (missing := int(steps) - chosen.sum()) > steps / 2:
-        others = order[chosen[order] == 0]
-        chosen[others[lengths[others].argmax()]] = missing
-    return chosen
-
-
-def choose_episodes(dataset: Dataset, steps: float, seed: int) -> Flags:
-    """The rows that `chosen_lengths` takes."""
-    chosen = chosen_lengths(dataset.episode_lengths, steps, seed)
-    left_and_taken = np.column_stack([dataset.episode_lengths - chosen, chosen])
-    return np.tile([False, True], len(chosen)).repeat(left_and_taken.ravel())
-
-
-def held_out_rows(dataset: Dataset, seed: int) -> Flags:
-    return choose_episodes(dataset, min(HELD_OUT_SHARE * len(dataset.rewards), MAX_HELD_OUT_STEPS), seed)
 
 
 class OwnEpisodes:
@@ -62,6 +30,7 @@ class OwnEpisodes:
         self._usual_length = card.dataset.transitions / card.dataset.episodes
 
     def to_fit_on(self, calibration_steps: int) -> Dataset:
+        """Whole episodes and short extra ones, for the dynamics model."""
         whole = self._run(self._card.environment, FITTED_SHARE * calibration_steps, self._usual_length)
         self._usual_length = statistics.fmean(len(episode.rewards) for episode in whole)
         opening = copy.copy(self._card.environment)
@@ -74,7 +43,7 @@ class OwnEpisodes:
         return _as_dataset(self._run(self._card.environment, calibration_steps, self._usual_length), self._card)
 
     def _run(self, environment: Environment, steps: float, guessed_length: float) -> list[Trajectory]:
-        """Whole episodes, of about this many steps. The first few show how long this policy's are."""
+        """Run whole episodes until there are about `steps` steps. The first few show how many that takes."""
         episodes: list[Trajectory] = []
         done, count = 0, min(math.ceil(steps / guessed_length), MAX_LANES // 2)
         with tqdm(None, "rollouts", int(steps), unit="step", disable=None, leave=False) as bar:

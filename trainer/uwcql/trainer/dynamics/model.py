@@ -1,0 +1,118 @@
+"""The dynamics model. It takes and gives the environment's units, so it needs no run and no policy."""
+
+from collections.abc import Mapping
+from itertools import pairwise
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from uwcql.trainer.networks.layers import Dense
+from uwcql.trainer.networks.scales import INPUT_LIMIT
+
+WIDTH, DEPTH = 128, 3
+# The least deviation that a prediction may claim, as a share of what a linear fit leaves unexplained.
+LEAST_DEVIATION = 0.03
+
+
+class Prediction(NamedTuple):
+    """The expected value and the standard deviation around it, both (rows, size)."""
+
+    mean: Tensor
+    deviation: Tensor
+
+
+class Errors(NamedTuple):
+    """What happened less what was expected, and how large that usually is before any floor, both (rows, size).
+
+    Their unit is the deviation of what a linear fit leaves unexplained.
+    """
+
+    errors: Tensor
+    deviations: Tensor
+
+
+def step_variables(observations: Tensor, actions: Tensor, next_observations: Tensor) -> Tensor:
+    """Each step as one row: its observation, its action, and the change of observation."""
+    return torch.cat([observations, actions, next_observations - observations], dim=1)
+
+
+class Correction(nn.Module):
+    """A small network for what a linear fit misses. The hidden layers run in the precision of its input."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(Dense(1, *sizes) for sizes in pairwise([inputs, *[WIDTH] * DEPTH, 2 * outputs]))
+
+    def forward(self, values: Tensor, linear_errors: Tensor) -> Errors:
+        """From inputs (rows, inputs) and the linear fit's errors (rows, outputs) to the errors that are left."""
+        for depth, layer in enumerate(self.layers):
+            values = layer(functional.silu(values) if depth else values)
+        expected, spread = values.float().chunk(2, dim=1)
+        return Errors(linear_errors - expected, functional.softplus(spread))
+
+
+class Predictor(nn.Module):
+    """Predicts the `hidden` columns of the standardised step variables from the others."""
+
+    linear_errors: Tensor  # a matrix, from all the variables to the linear fit's errors
+
+    def __init__(self, variables: int, hidden: slice) -> None:
+        super().__init__()
+        self.hidden = hidden
+        self.register_buffer("linear_errors", torch.zeros(variables, hidden.stop - hidden.start))
+        self.correction = Correction(*self.linear_errors.shape)
+
+    def forward(self, variables: Tensor) -> Errors:
+        errors: Errors = self.correction(variables, variables @ self.linear_errors)
+        return errors
+
+
+class DynamicsModel(nn.Module):
+    """`fit_dynamics` makes one, `state_dict` stores it, and `from_tensors` brings it back.
+
+    The forward model predicts the change of observation from the action. The inverse model predicts the action from
+    the change, which is the easier way round when feet strike the ground.
+    """
+
+    mean: Tensor
+    scale: Tensor
+
+    def __init__(self, observation_size: int, action_size: int) -> None:
+        super().__init__()
+        variables = 2 * observation_size + action_size
+        self.register_buffer("mean", torch.zeros(variables))
+        self.register_buffer("scale", torch.ones(variables))
+        self.forward_model = Predictor(variables, slice(observation_size + action_size, variables))
+        self.inverse_model = Predictor(variables, slice(observation_size, observation_size + action_size))
+
+    @classmethod
+    def from_tensors(cls, tensors: Mapping[str, Tensor]) -> Self:
+        model = cls(*(tensors[f"{name}_model.linear_errors"].shape[1] for name in ("forward", "inverse")))
+        model.load_state_dict(tensors)
+        return model.requires_grad_(False)
+
+    def predict_next(self, observations: Tensor, actions: Tensor) -> Prediction:
+        """The observations that follow `actions` (rows, action size) at `observations` (rows, observation size)."""
+        return self._predict(self.forward_model, observations, observations, actions, observations)
+
+    def predict_actions(self, observations: Tensor, next_observations: Tensor) -> Prediction:
+        """The actions that led from `observations` to `next_observations`, both (rows, observation size)."""
+        usual = self.mean[self.inverse_model.hidden].expand(len(observations), -1)
+        return self._predict(self.inverse_model, usual, observations, usual, next_observations)
+
+    def errors(self, observations: Tensor, actions: Tensor, next_observations: Tensor) -> Errors:
+        """Of steps that happened: for each observation dimension, and then for each action dimension."""
+        variables = self._standardized(observations, actions, next_observations)
+        both = zip(self.forward_model(variables), self.inverse_model(variables), strict=True)
+        return Errors(*(torch.cat(parts, dim=1) for parts in both))
+
+    def _predict(self, predictor: Predictor, guess: Tensor, *step: Tensor) -> Prediction:
+        """`step` has `guess` in place of what is to be predicted. Any guess, less its error, is the prediction."""
+        errors, deviations = predictor(self._standardized(*step))
+        units = self.scale[predictor.hidden] / predictor.linear_errors[predictor.hidden].diagonal()
+        return Prediction(guess - errors * units, (deviations + LEAST_DEVIATION) * units)
+
+    def _standardized(self, *step: Tensor) -> Tensor:
+        return ((step_variables(*step) - self.mean) / self.scale).clamp(-INPUT_LIMIT, INPUT_LIMIT)

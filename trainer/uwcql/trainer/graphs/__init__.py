@@ -1,0 +1,3 @@
+"""ONNX graphs: tracing them from torch, writing them as text, and joining them."""
+
+OPSET = 20

@@ -1,0 +1,62 @@
+"""`report` on a run: its learning curves, and episodes of its policy."""
+
+import dataclasses
+import logging
+import tempfile
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+
+from uwcql.evaluator import evaluate
+from uwcql.evaluator.evaluation import can_run, set_up
+from uwcql.evaluator.report.page import write_report
+from uwcql.protos.errors import UwcqlError
+from uwcql.protos.policy_pb2 import Environment
+from uwcql.serving import LocalPolicy
+from uwcql.support import defaults
+from uwcql.trainer.exporting.from_run import OWN_ROLLOUTS, export
+from uwcql.trainer.inspection.run_summary import summarize_run
+from uwcql.trainer.runs.folder import LAST_EXPORT, RunFolder
+
+logger = logging.getLogger(__name__)
+
+
+def report_run(
+    path: str | Path | None,
+    out: Path,
+    episodes: int = defaults.EVALUATION_EPISODES,
+    env: str | None = None,
+    seed: int = defaults.SEED,
+    fault: str | None = None,
+    references: tuple[float, float] | None = None,
+) -> None:
+    """Write the page of a run, or of the newest. If it is finished and has an environment, it is evaluated too."""
+    run = RunFolder(Path(path)) if path else RunFolder.newest()
+    summary, card, evaluation = summarize_run(run), run.card(), None
+    # First, so that a mistake in the options costs no export.
+    setup = set_up(card, episodes, env, seed, fault, references) if env or can_run(card) else None
+    if summary["state"] == "finished" and setup:
+        policy = _last_export(run, summary["step"], setup.environment) or _new_export(run, env)
+        evaluation = dataclasses.asdict(evaluate(policy, episodes, env, seed, fault=fault, references=references))
+    else:
+        reason = "has no environment" if summary["state"] == "finished" else f"is {summary['state']}"
+        logger.info("The run %s, so the report has no episodes.", reason)
+    write_report(out, run.path.resolve().name, evaluation, summary, run.logged())
+
+
+def _last_export(run: RunFolder, step: int, environment: Environment) -> LocalPolicy | None:
+    """The copy that `export` left in the run, if it is of this step and was calibrated in this environment."""
+    with suppress(UwcqlError, OSError):  # there is none, or it is damaged
+        policy = LocalPolicy(run.path / LAST_EXPORT)
+        card = policy.card
+        is_current = (card.training.steps, card.uwcql_version) == (step, version("uwcql"))
+        # A run's environment may have been missing where it was exported, which then calibrated on the dataset.
+        has_rollouts = card.uncertainty.calibrated_on.startswith(OWN_ROLLOUTS) or not run.config().calibration_steps
+        if is_current and has_rollouts and card.environment == environment:
+            return policy
+    return None
+
+
+def _new_export(run: RunFolder, env: str | None) -> LocalPolicy:
+    with tempfile.TemporaryDirectory() as folder:
+        return LocalPolicy(export(run.path, Path(folder, defaults.POLICY_FILE), env=env))

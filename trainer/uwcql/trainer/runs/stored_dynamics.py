@@ -1,0 +1,27 @@
+"""A run's dynamics model, which is fitted once and then read from its folder."""
+
+import hashlib
+from contextlib import suppress
+
+import safetensors.torch
+from torch import Tensor
+
+from uwcql.protos.errors import UwcqlError
+from uwcql.trainer.dynamics.fitting import fit_dynamics
+from uwcql.trainer.dynamics.model import DynamicsModel
+from uwcql.trainer.runs.folder import DYNAMICS, RunFolder
+
+
+def dynamics_of(run: RunFolder, rows: tuple[Tensor, Tensor, Tensor], steps: int, seed: int) -> DynamicsModel:
+    """The stored model, if it was fitted with these very arguments of `fit_dynamics`. Otherwise a new one."""
+    digest = hashlib.sha256(f"{steps} {seed}".encode())
+    for column in rows:
+        digest.update(column.contiguous().numpy().data)
+    with suppress(OSError, UwcqlError, KeyError, RuntimeError):  # a file that is missing or damaged is made anew
+        tensors, metadata = run.read_tensors(DYNAMICS)
+        if metadata.get("fitted_on") == digest.hexdigest():
+            return DynamicsModel.from_tensors(tensors)
+    model = fit_dynamics(*rows, steps, seed)
+    tensors = {name: tensor.contiguous() for name, tensor in model.state_dict().items()}
+    run.keep_if_possible(DYNAMICS, safetensors.torch.save(tensors, {"fitted_on": digest.hexdigest()}))
+    return model
