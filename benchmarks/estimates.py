@@ -52,6 +52,28 @@ def rank_correlation(results, truth):
     return np.corrcoef(ranks)[0, 1]
 
 
+def print_results(tasks):
+    """A summary of all datasets, and then a table for each. `tasks` maps each to its results, in `POLICIES`' order."""
+    summaries = {
+        "**rank correlation with the true value**": lambda results: (
+            f"**{rank_correlation(results, 'true_value'):.2f}**"
+        ),
+        "with the undiscounted return": lambda results: f"{rank_correlation(results, 'true_return'):.2f}",
+        f"intervals that hold the true value, of {len(POLICIES)}": lambda results: sum(
+            each["value_interval"][0] <= each["true_value"] <= each["value_interval"][1] for each in results
+        ),
+        "value of the logged behaviour": lambda results: f"{results[0]['behaviour_value']:.0f}",
+        "seconds, at most": lambda results: f"{max(each['seconds'] for each in results):.0f}",
+    }
+    print(f"| measure | {' | '.join(tasks)} |\n|---|{'---|' * len(tasks)}")
+    for name, summarize in summaries.items():
+        print(f"| {name} |", *(f"{summarize(results)} |" for results in tasks.values()))
+    for task, results in tasks.items():
+        print(f"\n### {task}\n\n| policy | estimate | true value | support |\n|---|---|---|---|")
+        for name, result in zip(POLICIES, results, strict=True):
+            print(f"| {name} | {result['value']:z.0f} | {result['true_value']:z.0f} | {result['support']:.0%} |")
+
+
 def main(root, *datasets):
     with ProcessPoolExecutor(2) as pool:
         tasks = {
@@ -61,25 +83,7 @@ def main(root, *datasets):
             ]
             for dataset in datasets
         }
-    tasks = {task: [future.result() for future in futures] for task, futures in tasks.items()}
-    print(f"| policy | {' | '.join(tasks)} |\n|---|{'---|' * len(tasks)}")
-    for name, *results in zip(POLICIES, *tasks.values(), strict=True):
-        print(
-            f"| {name} |", *("{value:.0f} / {true_value:.0f} / {support:.0%} |".format(**result) for result in results)
-        )
-    summaries = {
-        "logged behaviour": lambda results: f"{results[0]['behaviour_value']:.0f}",
-        "**rank correlation with the true value**": lambda results: (
-            f"**{rank_correlation(results, 'true_value'):.2f}**"
-        ),
-        "with the undiscounted return": lambda results: f"{rank_correlation(results, 'true_return'):.2f}",
-        "intervals that hold the true value": lambda results: sum(
-            each["value_interval"][0] <= each["true_value"] <= each["value_interval"][1] for each in results
-        ),
-        "seconds, at most": lambda results: f"{max(each['seconds'] for each in results):.0f}",
-    }
-    for name, summarize in summaries.items():
-        print(f"| {name} |", *(f"{summarize(results)} |" for results in tasks.values()))
+    print_results({task: [future.result() for future in futures] for task, futures in tasks.items()})
 
 
 if __name__ == "__main__":

@@ -31,6 +31,7 @@ from uwcql.trainer import calibrate, export, load_dataset, train
 HEALTHY_SEEDS, FAULTY_SEEDS, RECORDED_SEEDS = range(50_000, 50_200), range(50_000, 50_032), range(60_000, 60_050)
 LATE_FAULTS = ("lag", "seize")  # written after the detector was frozen
 SCORES = ("uncertainty", "dropout variance", "ensemble variance", "observation distance")
+ALARM_SHARES = ("alarm within 50", "the same at 5%", "alarm at all")
 NO_SIMULATOR_SEEDS = range(50_000, 50_064)
 
 
@@ -162,35 +163,37 @@ def cell(name, value):
         return f"{value:.2f}"
     if any(word in name for word in ("alarm", "motor", "above", "%")):
         return f"{value:.1%}".replace(".0%", "%")
-    return f"{value:.0f}"
+    return f"{value:z.0f}"
 
 
 def print_table(corner, rows):
+    """`rows` maps each row's label to its values by column name."""
     names = next(iter(rows.values()))
     print(f"\n| {corner} | {' | '.join(names)} |\n|---|{'---|' * len(names)}")
-    for label, cells in rows.items():
-        print(f"| {label} | {' | '.join(cells.values())} |")
+    for label, values in rows.items():
+        print(f"| {label} | {' | '.join(cell(name, value) for name, value in values.items())} |")
+
+
+def print_results(results):
+    """The means over all robots, each robot's faults, and the tables of healthy episodes and of calibration."""
+    groups = {"the first nine": [kind for kind in FAULTS if kind not in LATE_FAULTS], "the late two": LATE_FAULTS}
+    for names in (SCORES, ALARM_SHARES):
+        means = {
+            label: {name: np.mean([task["faults"][kind][name] for task in results for kind in kinds]) for name in names}
+            for label, kinds in groups.items()
+        }
+        print_table("faults", means)
+    for task in results:
+        print(f"\n### {task['task']}")
+        print_table("fault", task["faults"])
+    for part in ("healthy", "no simulator"):
+        print_table(part, {task["task"]: task[part] for task in results})
 
 
 def main(root, *datasets):
     with ProcessPoolExecutor(2) as pool:
         results = list(pool.map(partial(measure, Path(root)), datasets))
-    names = list(results[0]["faults"]["noise"])
-    groups = {"the first nine": [kind for kind in FAULTS if kind not in LATE_FAULTS], "the late two": LATE_FAULTS}
-    rows = {}
-    for label, kinds in groups.items():
-        for kind in kinds:
-            rows[kind] = {
-                name: " / ".join(cell(name, task["faults"][kind][name]) for task in results) for name in names
-            }
-        cases = [task["faults"][kind] for task in results for kind in kinds]
-        means = {name: cell(name, np.mean([case[name] for case in cases])) for name in names[:-2]}
-        rows[f"**{label}**"] = {name: f"**{means[name]}**" if name in means else "" for name in names}
-    print_table(" / ".join(task["task"] for task in results), rows)
-    for part in ("healthy", "no simulator"):
-        print_table(
-            part, {task["task"]: {name: cell(name, value) for name, value in task[part].items()} for task in results}
-        )
+    print_results(results)
 
 
 if __name__ == "__main__":

@@ -26,7 +26,7 @@ from uwcql.trainer.networks.scales import Scales
 MAX_ROWS, MAX_STARTS, SUPPORT_ROWS = 300_000, 5000, 100_000
 LEAST_ROWS = 100
 EVEN_SHARE = 0.25
-# Below this support, the estimates in docs/benchmarks.md were mostly far too high.
+# Below this support, the estimates in docs/benchmarks/estimates.md were mostly far too high.
 LEAST_SUPPORT = 0.85
 # With fewer episodes than this, stretches of them count as episodes too.
 LEAST_STARTS = 10
