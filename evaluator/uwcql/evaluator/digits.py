@@ -26,11 +26,12 @@ def number(value: float, spread: float = 0.0) -> str:
 
 
 def margin(interval: Sequence[float] | None) -> float:
+    """Half the interval's width, or 0 if there is no interval."""
     return (interval[1] - interval[0]) / 2 if interval else 0.0
 
 
 def span(mean: float, interval: Sequence[float]) -> str:
-    """Both ends, with the digits that their mean gets."""
+    """The interval as `LOW to HIGH`, with as many digits as its mean is written with."""
     return " to ".join(format(end, number_format(mean, margin(interval))) for end in interval)
 
 
@@ -39,7 +40,7 @@ def with_interval(mean: float, interval: Sequence[float] | None) -> str:
 
 
 def percent(share: float) -> str:
-    """It reads 0% only for none, and 100% only for all."""
+    """A share as a percentage, with enough decimals that only 0 reads 0% and only 1 reads 100%."""
     from_an_end = 100 * min(share, 1 - share)
     return f"{round(100 * share, _decimals(from_an_end, SPREAD_DIGITS) if from_an_end > 0 else 0):.15g}%"
 

@@ -31,20 +31,24 @@ D4RL_REFERENCES = {
     "Hopper": (-20.272305, 3234.3),
     "Walker2d": (1.629008, 4592.3),
 }
-# Words, or the name of a model that ships with Gymnasium; never a path or a module.
+# The text that a recorded option may have: words, or the name of a model that ships with Gymnasium.
+# A path or a module never matches.
 _PLAIN_TEXT = re.compile(r"[\w -]*|[\w-]*\.xml")
 
 
 def task_name(env_id: str) -> str:
+    """The id without its version: `Hopper` for `Hopper-v4`."""
     return re.sub(r"-v\d+$", "", env_id)
 
 
 def known_references(env_id: str) -> ReferenceReturns:
+    """D4RL's reference returns for this task, or two zeros if it has none."""
     random, expert = D4RL_REFERENCES.get(task_name(env_id), (0.0, 0.0))
     return ReferenceReturns(random=random, expert=expert)
 
 
 def given_references(references: tuple[float, float] | None) -> ReferenceReturns | None:
+    """The user's (random, expert) returns as a message, checked to be finite and in that order."""
     if references is None:
         return None
     random, expert = references
@@ -83,7 +87,10 @@ def choose_environment(
 
 
 def make_environment(environment: Environment, **own_options: Any) -> Env:
-    """Only registered ids and plain options are accepted, so a file cannot name code to run or a path to open."""
+    """Make the environment, with a time limit. `own_options` are the caller's, and override the recorded ones.
+
+    Only registered ids and plain recorded options are accepted, so a file cannot name code to run or a path to open.
+    """
     try:
         spec = gym.spec(environment.id)
     except gym.error.Error as error:

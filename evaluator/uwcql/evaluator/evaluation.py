@@ -42,9 +42,9 @@ _NO_SCORE = "There is no score to check. Give --references, as `0 100` to check 
 
 @dataclass(frozen=True)
 class Evaluation:
-    """Intervals are 95% ones. Latency is that of one request, which holds a row for several episodes.
+    """A policy's results. Every field but `fault` describes the healthy episodes.
 
-    All but `fault` is of the episodes without it.
+    Intervals are 95% ones. Latency is that of one request, which holds a row for each of several episodes.
     """
 
     env_id: str
@@ -76,7 +76,10 @@ class Evaluation:
 
 @dataclass(frozen=True)
 class Setup:
-    """What an evaluation's arguments come to. `scale` scores the policy, and `dataset_scale` its data."""
+    """An evaluation's arguments, checked and resolved.
+
+    `scale` holds the reference returns that score the policy, and `dataset_scale` those that score its data.
+    """
 
     environment: Environment
     seeds: list[int]
@@ -94,7 +97,7 @@ def set_up(
     references: tuple[float, float] | None,
     min_score: float | None = None,
 ) -> Setup:
-    """Raises every mistake in the arguments that shows without running an episode."""
+    """Resolve an evaluation's arguments, and raise for any mistake that shows without running an episode."""
     check_episodes(episodes, seed)
     given = given_references(references)
     spec = None if fault is None else parse_fault(fault)
@@ -190,7 +193,11 @@ def can_run(card: ModelCard) -> bool:
 
 
 def open_policy(target: str | Path, model: str | None = None, **alarm: Any) -> AbstractContextManager[Policy]:
-    """A client for HOST:PORT, with credentials from the environment; or a policy file, with these alarm options."""
+    """Open a server's HOST:PORT or a policy file.
+
+    A server's credentials come from environment variables. `alarm` holds `LocalPolicy`'s alarm options, for a file
+    only.
+    """
     if is_address(target):
         if alarm:
             raise UwcqlError("A server sets its own alarm. Give the alarm's options to `uwcql serve`.")

@@ -18,7 +18,10 @@ _SHOWN_SUSPECTS = 5
 
 @dataclass(frozen=True)
 class FaultReport:
-    """Alarm shares are of the episodes that lasted until the fault. An alarm from before it counts as a miss."""
+    """The results of the episodes that were run with a fault.
+
+    Alarm shares are of the episodes that lasted until the fault. An alarm from before it counts as a miss.
+    """
 
     spec: str
     onset: int

@@ -26,13 +26,15 @@ class FaultSpec:
         return f"{self.kind}:{','.join(f'{name}={value}' for name, value in options.items() if value is not None)}"
 
     def wrapper(self, card: ModelCard) -> Wrap:
-        deviations = card.observation_deviations[:] or 1.0  # a run's card, which is only checked, has none yet
+        """A function that wraps an environment in this fault, scaled to the card's sensor deviations."""
+        # The card of a run that is not exported has no deviations yet. It only comes here from `check`.
+        deviations = card.observation_deviations[:] or 1.0
         return partial(
             FAULTS[self.kind], step=self.step, severity=self.severity, index=self.index, deviations=deviations
         )
 
     def check(self, environment: Environment, card: ModelCard) -> None:
-        """Raise now what would otherwise show only after the healthy episodes."""
+        """Raise if the fault cannot run in this environment, before any time is spent on the healthy episodes."""
         with make_environment(environment) as env:
             self.wrapper(card)(env).reset(seed=0)
             if env.spec and (limit := env.spec.max_episode_steps) and self.step >= limit:
@@ -56,7 +58,7 @@ def parse_fault(text: str) -> FaultSpec:
             raise UwcqlError(
                 f"The fault {kind} takes {', '.join(f'{name}=' for name in known)} once each, not {option!r}."
             )
-        values[name] = _number(name, value, *(fault.severities if name == "severity" else (int, 0, math.inf)))
+        values[name] = _parse_number(name, value, *(fault.severities if name == "severity" else (int, 0, math.inf)))
     index = values.get("index")
     return FaultSpec(
         kind,
@@ -66,7 +68,7 @@ def parse_fault(text: str) -> FaultSpec:
     )
 
 
-def _number(name: str, text: str, kind: type[float], least: float, most: float) -> float:
+def _parse_number(name: str, text: str, kind: type[float], least: float, most: float) -> float:
     try:
         if least <= (number := kind(text)) <= most:
             return number

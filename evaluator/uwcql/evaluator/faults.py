@@ -1,4 +1,4 @@
-"""Faults to stress a policy with, as Gymnasium wrappers. Nothing is ever fitted on them."""
+"""Faults to stress a policy with, as Gymnasium wrappers. The fault detector is never fitted on them."""
 
 from collections import deque
 from typing import Any, ClassVar
@@ -20,15 +20,15 @@ PUSH_STEPS, PUSH_PERIOD = 5, 25
 
 
 class Fault(gym.Wrapper[Any, Any, Any, Any]):
-    """Leaves the first `step` actions and their results alone. Observations come out as flat rows.
+    """The base of all faults: a wrapper that is healthy for the first `step` actions, and faulty from then on.
 
-    `index` is the sensor or motor that fails; left out, each episode draws one. `deviations` are the sensors' usual
-    standard deviations, which some severities count in.
+    Observations come out as flat rows. `index` is the sensor or motor that fails; left out, each episode draws one.
+    `deviations` are the sensors' usual standard deviations, the unit of some severities.
     """
 
     default_severity: ClassVar[float | None] = None
     severities: ClassVar[tuple[type[float], float, float]] = (float, -1e6, 1e6)  # their type, least and most
-    part: ClassVar[str | None] = None
+    part: ClassVar[str | None] = None  # what `index` picks: "sensor", "motor", or None if it takes no index
 
     def __init__(
         self,
@@ -41,18 +41,18 @@ class Fault(gym.Wrapper[Any, Any, Any, Any]):
         super().__init__(env)
         sensors, self._fields = observation_layout(env.observation_space)
         self.observation_space = spaces.Box(-np.inf, np.inf, (sensors,), np.float32)
-        self._parts = sensors if self.part == "sensor" else continuous_actions(env.action_space).low.size
-        if index is not None and not 0 <= index < self._parts:
-            raise UwcqlError(f"There is no {self.part} {index}: they count from 0 to {self._parts - 1}.")
+        self._part_count = sensors if self.part == "sensor" else continuous_actions(env.action_space).low.size
+        if index is not None and not 0 <= index < self._part_count:
+            raise UwcqlError(f"There is no {self.part} {index}: they count from 0 to {self._part_count - 1}.")
         self.onset, self._chosen_index = step, index
         self.severity = (self.default_severity or 0.0) if severity is None else severity
         self.deviations = np.broadcast_to(np.asarray(deviations, np.float32), sensors)
         self.random = np.random.default_rng()
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Floats, dict[str, Any]]:
-        if seed is not None:  # a stream of its own, so that the episode equals a healthy one up to the onset
+        if seed is not None:  # a separate generator, so that the episode equals a healthy one up to the onset
             self.random = np.random.default_rng([seed, 0xFA17])
-        self.index = int(self.random.integers(self._parts)) if self._chosen_index is None else self._chosen_index
+        self.index = int(self.random.integers(self._part_count)) if self._chosen_index is None else self._chosen_index
         self.age = -self.onset  # how many steps the fault has been on
         self.repair()
         observation, info = self.env.reset(seed=seed, options=options)
@@ -76,14 +76,14 @@ class Fault(gym.Wrapper[Any, Any, Any, Any]):
         """Undo the last episode's fault."""
 
     def remember(self, reading: Floats) -> None:
-        """See a reading from before the onset."""
+        """Note a healthy reading, for faults that need one later. It is called for each one before the onset."""
 
     def disturb(self, action: Floats) -> Floats:
-        """Act on the robot, or on its action, before each faulty step."""
+        """Return the action to apply in a faulty step. It may also change the robot itself."""
         return action
 
     def misread(self, reading: Floats) -> Floats:
-        """Spoil the reading after each faulty step."""
+        """Return the reading that the policy gets after a faulty step."""
         return reading
 
 
@@ -112,10 +112,10 @@ class StuckSensor(Fault):
     part = "sensor"
 
     def remember(self, reading: Floats) -> None:
-        self._value = reading[self.index]
+        self._last_healthy = reading[self.index]
 
     def misread(self, reading: Floats) -> Floats:
-        reading[self.index] = self._value
+        reading[self.index] = self._last_healthy
         return reading
 
 
@@ -174,6 +174,8 @@ class _MujocoFault(Fault):
 
 
 class _ScaledPhysics(_MujocoFault):
+    """Multiplies the MuJoCo model's `arrays` by `severity` at the onset."""
+
     arrays: ClassVar[tuple[str, ...]]
     severities = (float, 1e-3, 1e3)
     _healthy: list[np.ndarray] | None = None
@@ -191,7 +193,7 @@ class _ScaledPhysics(_MujocoFault):
         self._healthy = self._healthy or [getattr(model, name).copy() for name in self.arrays]
         for name, healthy in zip(self.arrays, self._healthy, strict=True):
             getattr(model, name)[:] = factor * healthy
-        mujoco.mj_setConst(model, mujoco.MjData(model))  # it overwrites the state that it is given
+        mujoco.mj_setConst(model, mujoco.MjData(model))  # spare data, because this call overwrites it
 
 
 class AddedMass(_ScaledPhysics):
@@ -207,7 +209,7 @@ class ChangedFriction(_ScaledPhysics):
 
 
 class Pushes(_MujocoFault):
-    """`severity` times the robot's weight on its torso, forwards or backwards, for 5 steps in every 25."""
+    """Pushes the torso forwards or backwards with `severity` times the robot's weight, for 5 steps in every 25."""
 
     default_severity = 0.5
 
@@ -232,8 +234,8 @@ class SeizingJoint(_MujocoFault):
 
     def repair(self) -> None:
         model = self.robot.model
-        # Any motor that a later episode may draw, so that the first reset already shows the mistake.
-        for motor in range(self._parts) if self._chosen_index is None else [self.index]:
+        # Check every motor that a later episode may draw, so that an unsuitable robot fails at the first reset.
+        for motor in range(self._part_count) if self._chosen_index is None else [self.index]:
             if motor >= model.nu or int(model.actuator_trntype[motor]) != int(mujoco.mjtTrn.mjTRN_JOINT):
                 raise UwcqlError(f"Motor {motor} of this robot does not drive a joint. Choose another with index=N.")
         if self._healthy is None:

@@ -38,7 +38,7 @@ class Trajectory:
     rewards: list[float] = field(default_factory=list)
     terminated: bool = False
     truncated: bool = False
-    success: bool | None = None  # the environment's last word on it, if it had any
+    success: bool | None = None  # the last success flag that the environment reported, if any
     any_step_success: bool = False
 
     @property
@@ -49,9 +49,10 @@ class Trajectory:
 def roll_out(
     environment: Environment, seeds: Sequence[int], choose: ChooseActions, wrap: Wrap = unwrapped, groups: int = 1
 ) -> Iterator[Trajectory]:
-    """Yield one episode for each seed, in order. Up to `MAX_LANES` step together, with one `choose` for each group.
+    """Yield one episode for each seed, in order.
 
-    With two groups, one is simulated while the other's actions are on their way.
+    Up to `MAX_LANES` episodes step together, split into `groups` that each get their own calls of `choose`. With two
+    groups, one is simulated while the other's actions are on their way.
     """
     envs = [wrap(make_environment(environment)) for _ in seeds[:MAX_LANES]]
     try:

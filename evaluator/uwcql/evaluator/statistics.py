@@ -26,6 +26,7 @@ def share_interval(hits: int, count: int) -> tuple[float, float]:
 
 
 def critical_t(freedom: int) -> float:
+    """The two-sided critical value of Student's t at `CONFIDENCE`, for these degrees of freedom."""
     # With t = sqrt(freedom) * tan(angle), the density is cos(angle)^(freedom - 1) on a finite range.
     # Summing that here spares users a SciPy install for one number.
     edges = np.linspace(0, np.pi / 2, 100_001)

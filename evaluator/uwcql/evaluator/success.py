@@ -14,7 +14,10 @@ INFO_KEYS = ("is_success", "success")
 
 @dataclass(frozen=True)
 class Success:
-    """An episode can reach its goal and lose it again. Benchmarks differ on whether that counts, so both are here."""
+    """Success rates at the end of an episode and at any step, with their 95% intervals.
+
+    An episode can reach its goal and lose it again. Benchmarks differ on whether that counts, so both are here.
+    """
 
     episodes: list[bool]
     rate: float
@@ -24,7 +27,7 @@ class Success:
 
 
 def reported_success(info: Mapping[str, Any]) -> bool | None:
-    """What one step's `info` says. None unless it has a single flag or number."""
+    """Whether one step's `info` reports success. None if it has no single flag or number under `INFO_KEYS`."""
     for value in (info[key] for key in INFO_KEYS if key in info):
         if isinstance(value, int | float | np.generic | np.ndarray):
             flag = np.asarray(value)
@@ -34,7 +37,10 @@ def reported_success(info: Mapping[str, Any]) -> bool | None:
 
 
 def success_of(at_end: Sequence[bool | None], at_any_step: Sequence[bool]) -> Success | None:
-    """None if no episode said. Some environments speak only of a success, so beside one, silence is a failure."""
+    """The success rates of these episodes, or None if none of them reported an outcome.
+
+    Otherwise an episode that reported nothing is a failure, since some environments report only successes.
+    """
     if all(outcome is None for outcome in at_end):
         return None
     episodes, count = list(map(bool, at_end)), len(at_end)

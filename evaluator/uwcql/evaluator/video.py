@@ -23,7 +23,7 @@ _FORMATS: dict[str, dict[str, object]] = {".mp4": {}, ".gif": {"codec": "gif", "
 
 
 def film(policy: Policy, environment: Environment, seed: int, wrap: Wrap, out: Path) -> None:
-    """In real time. Frames are written as they come."""
+    """Film one episode into `out`, an .mp4 or .gif that plays in real time. Frames are written as they come."""
     import imageio_ffmpeg
 
     check_suffix(out, *_FORMATS)
@@ -49,6 +49,7 @@ def film(policy: Policy, environment: Environment, seed: int, wrap: Wrap, out: P
 
 
 def _in_place_of(plain: Env, filmed: Env) -> Env:
+    """Close the environment that `roll_out` made, and give it the one that renders instead."""
     plain.close()
     return filmed
 

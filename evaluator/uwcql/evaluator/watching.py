@@ -14,16 +14,19 @@ from uwcql.evaluator.success import Success, success_of
 from uwcql.protos.policy_pb2 import Environment
 from uwcql.protos.tensors import Floats
 
-# These lead to a fall, so they are not healthy, and an alarm in them is not a false one.
+# This many steps before a fall do not count as healthy, and an alarm in them is not a false one.
 STEPS_BEFORE_FALL = 50
-# A request can be timed only if nothing overlaps it, so most are not.
+# One request in this many is timed. A timed request must not overlap another, which slows the rollout.
 TIMED_EVERY = 19
 TRACED_EPISODES, TRACE_POINTS = 20, 200
 
 
 @dataclass(frozen=True)
 class Watched:
-    """Step 0 is the first decision. The alarm is on from `alarm_step` to the end."""
+    """One episode's outcome, with the policy's uncertainty and alarm level at each step.
+
+    Step 0 is the first decision. The alarm is on from `alarm_step` to the end.
+    """
 
     total_reward: float
     fell: bool
@@ -71,7 +74,10 @@ def watch(
     wrap: Wrap = unwrapped,
     latencies: list[float] | None = None,
 ) -> Iterator[Watched]:
-    """One for each seed, in order. The seconds of a sample of the requests are added to `latencies`."""
+    """Run one episode for each seed, and yield them in order.
+
+    A sample of the requests is timed, and their seconds are appended to `latencies`.
+    """
     with policy.episode() as stream:
         watcher = _Watcher(stream, [] if latencies is None else latencies)
         groups = 2 if isinstance(policy, PolicyClient) else 1
@@ -92,6 +98,8 @@ def watch(
 
 
 class _Watcher:
+    """Chooses actions for `roll_out` through a stream, and keeps each lane's scores and first alarm."""
+
     def __init__(self, stream: Episode, latencies: list[float]) -> None:
         self._stream, self._latencies, self._requests = stream, latencies, 0
         self._sent: deque[list[int]] = deque()
@@ -102,22 +110,22 @@ class _Watcher:
     def choose(self, observations: Floats, lanes: list[int]) -> Callable[[], Floats]:
         is_timed, self._requests = self._requests % TIMED_EVERY == 0, self._requests + 1
         while is_timed and self._sent:
-            self._note(self._stream.receive())
+            self._record_reply(self._stream.receive())
         started = time.perf_counter()
         self._stream.send(observations, lanes)
         self._sent.append(lanes)
         if is_timed:
             step = self._stream.receive()
             self._latencies.append(time.perf_counter() - started)
-            self._note(step)
+            self._record_reply(step)
         return self._next_actions
 
     def _next_actions(self) -> Floats:
         if not self._received:
-            self._note(self._stream.receive())
+            self._record_reply(self._stream.receive())
         return self._received.popleft()
 
-    def _note(self, step: Step) -> None:
+    def _record_reply(self, step: Step) -> None:
         rows = zip(
             self._sent.popleft(), step.suspects, step.uncertainty.tolist(), step.alarm_level.tolist(), strict=True
         )

@@ -1,4 +1,7 @@
-"""The report's figures. They take what `evaluate --json` prints and what a run logs, and draw no text from either."""
+"""The report's figures, drawn from what `evaluate --json` prints and what a run logs.
+
+Only numbers are taken from those, never text.
+"""
 
 import math
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,4 @@
-"""Writing the page."""
+"""Writing the HTML report, and reading a saved evaluation for it."""
 
 import base64
 import io
@@ -26,13 +26,17 @@ def write_report(
     run: Mapping[str, Any] | None = None,
     log: Sequence[Mapping[str, Any]] = (),
 ) -> None:
-    """`evaluation` is what `evaluate --json` prints, `run` what `inspect` says of a run, and `log` its metrics."""
+    """Write the HTML page to `out`.
+
+    `evaluation` is what `evaluate --json` prints, `run` is what `inspect` says of a run, and `log` is that run's
+    metrics.
+    """
     check_suffix(out, ".html")
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters |= {
-        "image": _image,
+        "image": _data_url,
         "number": _or_absent(digits.number),
         "percent": _or_absent(digits.percent),
         "formatted": _or_absent(format),
@@ -60,10 +64,11 @@ def read_evaluation(path: Path) -> Mapping[str, Any]:
     return evaluation
 
 
-def _image(figure: Figure) -> str:
+def _data_url(figure: Figure) -> str:
     figure.savefig(drawing := io.BytesIO(), format="svg", metadata={"Date": None})
     return f"data:image/svg+xml;base64,{base64.b64encode(drawing.getvalue()).decode()}"
 
 
 def _or_absent(write: Callable[..., str]) -> Callable[..., str]:
+    """Wrap a formatting function so that it writes None as "n/a"."""
     return lambda value, *options: "n/a" if value is None else write(value, *options)
