@@ -1,4 +1,4 @@
-"""Rolling a policy into a Minari dataset, the built-in one among them."""
+"""Collecting a policy's episodes into a Minari dataset. The built-in dataset is made this way too."""
 
 import logging
 import math
@@ -53,7 +53,7 @@ def collect(
     if not is_free(folder):
         raise UwcqlError(f"{folder} already exists. Choose another --out, or delete it first.")
     for neighbour in {path.parent for path in folder.absolute().parent.glob(f"*/{STAGING_PREFIX}*")}:
-        clear_leftovers(neighbour)  # a collection that was killed may never be given the same --out again
+        clear_leftovers(neighbour)  # left by a killed collection, whose --out may never be used again
     rng = np.random.default_rng(seed)
 
     with ExitStack() as stack:
@@ -110,7 +110,10 @@ def _random_policy(environment: Environment, rng: np.random.Generator) -> Choose
 
 
 def _noisy_policy(policy: Policy, noise: float, rng: np.random.Generator) -> ChooseActions:
-    """It makes plain calls, so that no alarm's fallback action gets into the data."""
+    """The policy's actions plus Gaussian noise.
+
+    It makes single calls and opens no episode, so that no alarm's fallback action gets into the data.
+    """
     deviation = noise * np.subtract(policy.card.action_high, policy.card.action_low, dtype=np.float32) / 2
 
     def choose(observations: Floats, _: list[int]) -> Floats:
@@ -130,10 +133,11 @@ def _record(
     episodes: int,
     rng: np.random.Generator,
 ) -> None:
-    # Far from the small seeds that evaluation uses, so that no policy is scored on a start that it was trained on.
+    """Roll out the episodes and write them to `folder`. A failure leaves none of the folders that it made."""
+    # These seeds are far from evaluation's small ones, so that no policy is scored on a start that it was trained on.
     seeds = rng.integers(2**32, 2**62, episodes).tolist()
     trajectories = tqdm(roll_out(environment, seeds, choose), "collect", episodes, unit="episode", disable=None)
-    made = [path for path in (folder, *folder.parents) if not path.exists()]
+    new_folders = [path for path in (folder, *folder.parents) if not path.exists()]
     try:
         with make_environment(environment) as env:
             write_minari(folder, dataset_id, env, trajectories, policy_name, references)
@@ -141,6 +145,6 @@ def _record(
         raise UwcqlError(f"Cannot write {folder}: {error.strerror or first_line(error)}. Nothing was kept.") from error
     finally:
         with suppress(OSError):  # only empty folders can be removed
-            for path in made:
+            for path in new_folders:
                 path.rmdir()
     register_namespaces(folder)

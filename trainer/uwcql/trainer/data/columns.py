@@ -24,12 +24,12 @@ USUAL_NAMES = {
     "truncated": ["truncated"],
     "next_obs": [],  # each observation's name with `next_` before it
 }
-# No role in a table: it lists columns whose every value is real, however much it looks like a sentinel.
+# Given like a role, but not one: it lists columns whose every value is real, however much it looks like a sentinel.
 TRUSTED = "trusted"
 REQUIRED = ("obs", "action", "reward")
 SINGLE = ("reward", "episode", "step", "terminated", "truncated")
-# Leaving one of these out would join episodes or hide falls, and what it means is for the user to say.
-_UNCLEAR = {
+# Names that may stand for a role. Ignoring such a column could join episodes or hide falls, so the user is asked.
+_AMBIGUOUS_NAMES = {
     "episode": r"(episode|ep|run|trial|traj|trajectory)[_-]?(id|index|idx|no|number)?|episodes",
     "terminated": r"(is[_-]?)?(dones?|terminals?|terminations?)",
     "truncated": r"(is[_-]?)?(timeouts?|truncations?)",
@@ -37,6 +37,7 @@ _UNCLEAR = {
 
 
 def checked_columns(columns: Columns) -> dict[str, list[str]]:
+    """The user's columns as a list of names for each role, with the roles checked and in their usual spelling."""
     checked = {}
     for key, names in columns.items():
         role = re.sub(r"observations?", "obs", str(key).strip().lower().replace("-", "_"))
@@ -51,7 +52,10 @@ def checked_columns(columns: Columns) -> dict[str, list[str]]:
 
 
 def matching(header: Sequence[str], patterns: Sequence[str]) -> list[int]:
-    """In the order of the patterns. Each one's columns keep the table's order, but numbered ones are sorted."""
+    """The positions of the columns that match the patterns, in the order of the patterns.
+
+    One pattern's columns keep the table's order, except that numbered ones are sorted by number.
+    """
     names, found = [_key(name) for name in header], list[int]()
     for pattern in map(_key, patterns):
         matches = [index for index, name in enumerate(names) if name == pattern]
@@ -61,13 +65,13 @@ def matching(header: Sequence[str], patterns: Sequence[str]) -> list[int]:
 
 
 def places_of(wanted: Sequence[str], header: Sequence[str]) -> list[int] | None:
-    """Where each wanted name is, if the header has just those names."""
+    """The position in `header` of each wanted name, or None unless the two have exactly the same names."""
     keys, names = [*map(_key, wanted)], [*map(_key, header)]
     return [*map(names.index, keys)] if sorted(keys) == sorted(names) else None
 
 
 def _numbers_sorted(names: Sequence[str], columns: list[int]) -> list[int]:
-    """Columns that differ only in a number trade places, so that `obs_10` follows `obs_9`."""
+    """`columns`, with those that differ only in a number sorted by it, so that `obs_10` follows `obs_9`."""
     families = [re.sub(r"\d+", "0", names[index]) for index in columns]
     by_number = sorted(
         zip(families, columns, strict=True), key=lambda each: [*map(int, re.findall(r"\d+", names[each[1]]))]
@@ -77,14 +81,17 @@ def _numbers_sorted(names: Sequence[str], columns: list[int]) -> list[int]:
 
 
 def _in_policy_order(header: Sequence[str], patterns: Sequence[str], columns: list[int]) -> list[int]:
-    """A list that names each column is an order. With a pattern in it, the table gives the order."""
+    """`columns` in the order that the policy takes them.
+
+    That is the order of `patterns` if they name every column in full. If any is a wildcard, it is the table's order.
+    """
     names = [_key(name) for name in header]
     spelled_out = {spelling for index in columns for spelling in (names[index], glob.escape(names[index]))}
     return columns if spelled_out.issuperset(map(_key, patterns)) else _numbers_sorted(names, sorted(columns))
 
 
 def assign_roles(header: Sequence[str], given: Mapping[str, list[str]]) -> dict[str, list[int]]:
-    """The positions of the columns of each role that the table has. A role that is given no name is absent."""
+    """The positions of each role's columns. A role with no columns, or given an empty list of names, is left out."""
     listing = ", ".join(name for name in header[:30] if name)[:400] + ", ..." * (len(header) > 30)
     roles = {role: matching(header, given.get(role, usual)) for role, usual in USUAL_NAMES.items()}
     for role in USUAL_NAMES:
@@ -109,19 +116,19 @@ def assign_roles(header: Sequence[str], given: Mapping[str, list[str]]) -> dict[
             )
     if roles["next_obs"] and len(roles["next_obs"]) != len(roles["obs"]):
         raise UwcqlError(f"it has {len(roles['obs'])} columns for obs, and {len(roles['next_obs'])} for next_obs.")
-    # Only now, because next observations that their names do not pair are paired in the order that they were given.
+    # Reorder only after pairing, because next observations that names do not pair are paired in the order given.
     successors = dict(zip(roles["obs"], roles["next_obs"], strict=False))
     for role in ("obs", "action"):
         roles[role] = _in_policy_order(header, given.get(role, USUAL_NAMES[role]), roles[role])
     roles["next_obs"] = [successors[index] for index in roles["obs"] if successors]
 
     unused = [name.strip() for index, name in enumerate(header) if index not in used and name.strip()]
-    for role, pattern in _UNCLEAR.items():
-        unclear = [name for name in unused if re.fullmatch(pattern, _key(name))]
-        if unclear and not roles[role] and role not in given:
+    for role, pattern in _AMBIGUOUS_NAMES.items():
+        ambiguous = [name for name in unused if re.fullmatch(pattern, _key(name))]
+        if ambiguous and not roles[role] and role not in given:
             raise UwcqlError(
-                f"it has a column {unclear[0]} but none for {role}. "
-                f"If that is it, say --column {role}={unclear[0]}; if not, --column {role}=."
+                f"it has a column {ambiguous[0]} but none for {role}. "
+                f"If that is it, say --column {role}={ambiguous[0]}; if not, --column {role}=."
             )
     if unused:
         logger.info("Leaving out the columns %s", ascii(unused[:20]))
@@ -129,6 +136,7 @@ def assign_roles(header: Sequence[str], given: Mapping[str, list[str]]) -> dict[
 
 
 def _next_observations(header: Sequence[str], observations: list[int]) -> list[int]:
+    """The position of `next_NAME` for each observation, or an empty list if the table has none of them."""
     places = {_key(name): index for index, name in enumerate(header)}
     wanted = [f"next_{_key(header[index])}" for index in observations]
     if (missing := [name for name in wanted if name not in places]) and len(missing) < len(wanted):
@@ -137,7 +145,10 @@ def _next_observations(header: Sequence[str], observations: list[int]) -> list[i
 
 
 def _paired(header: Sequence[str], observations: list[int], following: list[int]) -> list[int]:
-    """In the observations' order, if their names say which is whose."""
+    """The next-observation columns `following`, in the order of the observations whose names theirs contain.
+
+    If the names do not pair them all, their order is kept.
+    """
     names = [_key(name) for name in header]
     by_length = sorted(following, key=lambda index: len(names[index]))
     paired = [next((index for index in by_length if names[seen] in names[index]), -1) for seen in observations]
@@ -145,5 +156,5 @@ def _paired(header: Sequence[str], observations: list[int], following: list[int]
 
 
 def _key(name: str) -> str:
-    """`Obs 0` is `obs_0`."""
+    """A name in the form in which names are compared: `Obs 0` becomes `obs_0`."""
     return "_".join(name.lower().split())

@@ -1,4 +1,4 @@
-"""Readings so far out that one of them, a spike of noise say, would drown a sensor's real variation."""
+"""Glitches: readings so far out that one of them, a spike of noise say, would drown a sensor's real variation."""
 
 import numpy as np
 
@@ -11,6 +11,7 @@ _QUANTILE_ROWS = 50_000
 
 
 def plausible_range(observations: Floats) -> tuple[Floats, Floats]:
+    """Each column's least and greatest reading that is not a glitch."""
     rows = np.random.default_rng(0).choice(len(observations), min(len(observations), _QUANTILE_ROWS), replace=False)
     low, high = np.quantile(observations[rows], [0.01, 0.99], axis=0).astype(np.float32)
     # A column that is almost always one value has no range to go by.
@@ -19,15 +20,18 @@ def plausible_range(observations: Floats) -> tuple[Floats, Floats]:
 
 
 def rows_without_glitches(observations: Floats, next_observations: Floats, allowance: Floats | float = 0) -> Flags:
-    """The transitions with a glitch or a sentinel at neither end. `allowance` widens each column's range."""
+    """A mask of the transitions that have no glitch or sentinel in either observation.
+
+    `allowance` widens each column's plausible range.
+    """
     low, high = plausible_range(observations)
     low, high = low - allowance, high + allowance
     sentinels = sentinels_by_column(observations, next_observations)
-    sound: Flags = np.all(
+    is_clean: Flags = np.all(
         [
             ((low <= side) & (side <= high)).all(1) & ~rows_with(side, sentinels)
             for side in (observations, next_observations)
         ],
         axis=0,
     )
-    return sound
+    return is_clean

@@ -17,18 +17,19 @@ _NINES += [nines + decimals for nines in (999, 9999, 99999) for decimals in (0.2
 _INTEGER_LIMITS = [2**bits - less for bits in (15, 16, 23, 24, 31, 32, 63, 64) for less in (0, 1)]
 # A 16-bit register often counts tenths or hundredths.
 _SCALED_LIMITS = [limit / scale for limit in (32767, 32768, 65535) for scale in (10, 100)]
-_USUAL_SIZES = np.array([*_NINES, *_INTEGER_LIMITS, *_SCALED_LIMITS], np.float32)
-# As positive numbers, these are too often real.
+_SENTINEL_SIZES = np.array([*_NINES, *_INTEGER_LIMITS, *_SCALED_LIMITS], np.float32)
+# Two nines count only when negative: 99 is too often a real value.
 _SHORT_NINES = np.array([-99, -99.9, -99.99], np.float32)
 # Nothing that is measured comes near the limit of float32, but many fill values do.
 HUGE = 1e30
-# Any other whole number is one if it is this many times the size of all else in its column, and at least this large.
+# Any other whole number is a sentinel if it is this many times the size of the rest of its column, and this large.
 LONE_RATIO, LONE_SIZE = 100, 1e4
-# The least size for rewards, whose penalties may be any round number, and for a column that is otherwise all zero.
+# Replaces LONE_SIZE for rewards, whose penalties may be any round number, and for a column that is otherwise all zero.
 LONE_SIZE_UNSCALED = 1e9
 # Below that size, such a number must also be this rare, or it is a second level, like another product's setpoint.
 LONE_SHARE = 0.02
-# In more rows than this share, a value that could be real is: a valve's usual opening, or a switch's "on".
+# A value that could be real is kept if it fills more than this share of its column: a valve's usual opening, say.
+# The second share applies if the column has only one other value, as with a switch's "on".
 USUAL_SHARE, SECOND_LEVEL_SHARE = 0.5, 0.25
 # Other glitches must not hide a sentinel, so a column's range omits this share at each end, or this many at most.
 TRIMMED_SHARE, MOST_TRIMMED = 0.005, 10
@@ -36,36 +37,40 @@ TRIMMED_SHARE, MOST_TRIMMED = 0.005, 10
 WILD_SHARE, WILD_RATIO = 0.01, 5
 # An actuator that is held nearly still, to this share of its setting, does make large moves, and gets this ratio.
 STILL_SHARE, STILL_RATIO = 0.2, 50
-# Nor is any wild that could be a percentage, or that belongs to an actuator which rests near zero or has a long tail.
+# An action is never wild if it could be a percentage, or if its actuator rests near zero or has a long tail.
 PERCENT, RESTING_SIZE, LONG_TAIL_RATIO = 100, 0.5, 5
 _SAMPLE_ROWS = 5000
 
 
 def sentinels_by_column(*tables: Floats) -> dict[int, Floats]:
     """The sentinels of each column that has any. The tables have the same columns."""
-    # A sentinel is an extreme, so a sample with the extremes in it clears nearly every sound column at little cost.
+    # A sentinel is an extreme, so a sample with the extremes in it cheaply rules out nearly every column that has none.
     rng = np.random.default_rng(0)
     samples = [table[rng.choice(len(table), min(len(table), _SAMPLE_ROWS), replace=False)] for table in tables]
     sample = np.vstack([*samples, *(extreme for table in tables for extreme in (table.min(0), table.max(0)))])
     found = {
         column: _sentinels(np.concatenate([table[:, column] for table in tables]), LONE_SIZE)
         for column, values in enumerate(sample.T)
-        if _apart(values, LONE_SIZE)[0].size
+        if _standing_apart(values, LONE_SIZE)[0].size
     }
     return {column: values for column, values in found.items() if values.size}
 
 
 def action_sentinels(actions: Floats) -> dict[int, Floats]:
-    """An actuator has a range, which a reading has not, and one value far outside it would set the policy's bounds."""
+    """The sentinels of each action column that has any, wild actions included.
+
+    An actuator has a working range, unlike a sensor, and one value far outside it would set the policy's bounds.
+    """
     found = sentinels_by_column(actions)
     for column in np.flatnonzero(np.maximum(actions.max(0), -actions.min(0)) > PERCENT).tolist():
         known = found.get(column, np.empty(0, np.float32))
-        if (wild := _wild(actions[:, column][~np.isin(actions[:, column], known)])).size:
+        if (wild := _wild_actions(actions[:, column][~np.isin(actions[:, column], known)])).size:
             found[column] = np.union1d(known, wild)
     return found
 
 
-def _wild(actions: Floats) -> Floats:
+def _wild_actions(actions: Floats) -> Floats:
+    """The actions of one actuator that lie far outside its working range, whatever their digits."""
     low, high = _trimmed_range(actions, math.ceil(WILD_SHARE * len(actions)))
     size = max(-low, high)
     if not RESTING_SIZE <= size <= LONG_TAIL_RATIO * np.median(np.abs(actions)):
@@ -77,15 +82,17 @@ def _wild(actions: Floats) -> Floats:
 
 
 def _trimmed_range(values: Floats, count: int) -> tuple[float, float]:
-    """Without the `count` least and the `count` greatest, as far as there are enough."""
+    """The range of the values without the `count` least and the `count` greatest. Up to a quarter go at each end."""
     count = min(count, (len(values) - 1) // 4)
     low, high = np.partition(values, [count, -1 - count])[[count, -1 - count]].tolist()
     return low, high
 
 
 def reward_sentinels(rewards: Floats, terminals: Flags, last_rows: NDArray[np.int64]) -> Floats:
+    """The sentinels among the rewards. `last_rows` has the index of each episode's last step."""
+
     def is_earned(value: np.float32) -> bool:
-        """A row of nines that is paid only as episodes end is the penalty for a crash, or the prize for a goal."""
+        """Whether this is a real crash penalty or prize: a number of nines that is paid only as episodes end."""
         if abs(value) not in np.array(_NINES, np.float32) or len(last_rows) == len(rewards):
             return False
         rows = np.flatnonzero(rewards == value)
@@ -95,6 +102,7 @@ def reward_sentinels(rewards: Floats, terminals: Flags, last_rows: NDArray[np.in
 
 
 def rows_with(table: Floats, sentinels: dict[int, Floats]) -> Flags:
+    """A mask of the rows that have one of their columns' sentinels."""
     rows = np.zeros(len(table), bool)
     for column, values in sentinels.items():
         rows |= np.isin(table[:, column], values)
@@ -102,7 +110,8 @@ def rows_with(table: Floats, sentinels: dict[int, Floats]) -> Flags:
 
 
 def _sentinels(column: Floats, lone_size: float) -> Floats:
-    values, low, high = _apart(column, lone_size)
+    """One column's sentinels: the values that stand apart, less those that are common enough to be real."""
+    values, low, high = _standing_apart(column, lone_size)
     if not values.size:
         return values
     _, counts = np.unique(column[np.isin(column, values)], return_counts=True)
@@ -111,7 +120,7 @@ def _sentinels(column: Floats, lone_size: float) -> Floats:
     return values[~(is_usual & could_be_real)]
 
 
-def _apart(column: Floats, lone_size: float) -> tuple[Floats, float, float]:
+def _standing_apart(column: Floats, lone_size: float) -> tuple[Floats, float, float]:
     """The values that look like sentinels and stand apart, and the range of the rest."""
     suspect = _look_like_sentinels(column)
     if suspect.all():  # as when the real value is a steady 999
@@ -127,13 +136,16 @@ def _apart(column: Floats, lone_size: float) -> tuple[Floats, float, float]:
 
 def _look_like_sentinels(values: Floats) -> Flags:
     sizes = np.abs(values)
-    alike: Flags = sizes >= _USUAL_SIZES.min()
-    alike[alike] = np.isin(sizes[alike], _USUAL_SIZES) | (sizes[alike] >= HUGE)
+    alike: Flags = sizes >= _SENTINEL_SIZES.min()
+    alike[alike] = np.isin(sizes[alike], _SENTINEL_SIZES) | (sizes[alike] >= HUGE)
     return alike | np.isin(values, _SHORT_NINES)
 
 
 def _lone_size(values: Floats, least: float) -> float | None:
-    """The greatest size among the values, if no other comes near it. Real outliers come in many sizes."""
+    """The greatest magnitude among the values, if it is a rare whole number far above all others, or else None.
+
+    Real outliers come in many sizes, so they have others near them.
+    """
     sizes = np.abs(values)
     greatest = float(sizes.max())
     if greatest < least or not greatest.is_integer() or not (others := sizes < greatest).any():

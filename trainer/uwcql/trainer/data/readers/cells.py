@@ -11,20 +11,20 @@ from numpy.typing import NDArray
 from uwcql.protos.errors import UwcqlError
 
 Doubles = NDArray[np.float64]
-# From a cell's index in its batch to words such as "line 12".
+# Turns a cell's index in its batch into words for an error, such as "line 12".
 Place = Callable[[int], str]
 
 _TRUE, _FALSE = pa.array(["true", "yes"]), pa.array(["false", "no"])
-# Less than this rounds to a finite float32, as does its greatest value in print, 3.4028235e38.
+# Anything below this rounds to a finite float32. That includes 3.4028235e38, the greatest float32 as it is printed.
 _OVERFLOW = 2.0**128 - 2.0**103
-_GROUPED = r"^\s*[+-]?[1-9]\d{0,2}[.,]\d{3}\s*$"
+_MAY_GROUP_THOUSANDS = r"^\s*[+-]?[1-9]\d{0,2}[.,]\d{3}\s*$"
 
 
 class CellReader:
-    """For one table. Its numbers may have decimal points or decimal commas, but not both."""
+    """Converts one table's cells to numbers. They may have decimal points or decimal commas, but not both."""
 
     def __init__(self, usual_mark: str = ".") -> None:
-        # The other mark may group thousands, until a number shows that it does not.
+        # The marks known to be decimal ones. The other may group thousands, until a number shows that it does not.
         self._decimal_marks = {usual_mark}
         self._examples: dict[str, str] = {}
 
@@ -52,7 +52,7 @@ class CellReader:
         if pa.types.is_string((cells := _plain(cells)).type):
             words = pc.utf8_lower(pc.utf8_trim_whitespace(cells))
             cells = pc.if_else(pc.is_in(words, _TRUE), "1", pc.if_else(pc.is_in(words, _FALSE), "0", words))
-        values = CellReader().numbers(cells, name, place)  # a flag's 1.0 says nothing of how numbers are written
+        values = CellReader().numbers(cells, name, place)  # a new reader: a flag's 1.0 must not set the decimal mark
         if (odd := np.flatnonzero((values != 0) & (values != 1))).size:
             raise UwcqlError(
                 f"{place(int(odd[0]))}, column {name} has {values[odd[0]]:g}, where only 0, 1, true or false can stand."
@@ -60,6 +60,7 @@ class CellReader:
         return values
 
     def finish(self) -> None:
+        """Call after the last cell. Raises if a point or comma that was read as a decimal mark may group thousands."""
         if len(self._examples) > 1:
             raise UwcqlError(
                 f"its numbers have both points ({self._examples['.']}) and commas ({self._examples[',']}), "
@@ -92,7 +93,7 @@ class CellReader:
         has_mark = pc.match_substring(cells, mark)
         if (at := pc.index(has_mark, True).as_py()) >= 0:
             self._examples.setdefault(mark, f"{cells[at].as_py()[:40]!r} in {place(at)}, column {name}")
-            if not pc.all(pc.match_substring_regex(cells.filter(has_mark), _GROUPED)).as_py():
+            if not pc.all(pc.match_substring_regex(cells.filter(has_mark), _MAY_GROUP_THOUSANDS)).as_py():
                 self._decimal_marks.add(mark)
 
 
@@ -102,6 +103,7 @@ def check_filled(cells: pa.Array, name: str, place: Place) -> None:
 
 
 def _plain(cells: pa.Array) -> pa.Array:
+    """The cells with any dictionary encoding undone, and any text as Arrow's ordinary string type."""
     if pa.types.is_dictionary(cells.type):
         return _plain(_plain(cells.dictionary).take(cells.indices))
     return cells.cast(pa.string()) if cells.type in (pa.large_string(), pa.string_view()) else cells

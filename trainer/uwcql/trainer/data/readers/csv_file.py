@@ -17,7 +17,7 @@ from uwcql.trainer.data.columns import REQUIRED, USUAL_NAMES, matching
 
 SEPARATORS = ",;\t|"
 MAX_BYTES = 24 * 10**9
-# The header must lie within these.
+# The header must lie within this many lines and bytes of the start.
 HEAD_LINES, HEAD_BYTES = 100, 2**20
 BLOCK_BYTES = 2**22
 
@@ -27,7 +27,7 @@ class CsvFile:
         if path.stat().st_size > MAX_BYTES:
             raise UwcqlError(f"it has {path.stat().st_size:,} bytes, and the limit for a CSV file is {MAX_BYTES:,}.")
         self._path = path
-        with pa.input_stream(path) as stream:  # which unpacks a .gz
+        with pa.input_stream(path) as stream:  # this also unpacks a .gz
             lines = stream.read(HEAD_BYTES).splitlines()[:HEAD_LINES]
         candidates = [
             (number, separator, next(csv.reader([_text(line, number)], delimiter=separator, skipinitialspace=True), []))
@@ -37,15 +37,18 @@ class CsvFile:
         if not candidates:
             raise UwcqlError("it is empty.")
 
-        def likeness(candidate: tuple[int, str, list[str]]) -> tuple[int, int]:
+        def header_likeness(candidate: tuple[int, str, list[str]]) -> tuple[int, int]:
             cells = candidate[2]
             roles = sum(bool(matching(cells, given.get(role, USUAL_NAMES[role]))) for role in REQUIRED)
             return roles * (len(cells) >= len(REQUIRED)), sum(bool(re.match(r"\s*[^\W\d]", cell)) for cell in cells)
 
-        self._header_line, self.separator, self.header = max(candidates, key=likeness)
+        self._header_line, self.separator, self.header = max(candidates, key=header_likeness)
 
     def batches(self, wanted: Sequence[int]) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
-        """The text of those columns and the bytes of the others, with each row's line. Blank rows are left out."""
+        """Yield batches of rows, with each row's line number. Blank rows are left out.
+
+        The `wanted` columns come first, as text, and the others follow as bytes.
+        """
         misfits: list[Any] = []
 
         def on_misfit(row: Any) -> str:
@@ -89,11 +92,11 @@ class CsvFile:
                 ) from None
             if "straddling" in str(error):
                 raise UwcqlError(f"a quotation mark after line {line} is never closed.") from None
-            if not re.match("Empty CSV|Could not skip", str(error)):  # which a header alone gives
+            if not re.match("Empty CSV|Could not skip", str(error)):  # these mean a header with no rows
                 raise
 
     def _check_quotes(self, batch: pa.RecordBatch, lines: np.ndarray) -> None:
-        """A quotation mark that is never closed would swallow the rows after it."""
+        """Raise if a cell holds a whole row, as when a quotation mark that is never closed swallows the next rows."""
         whole_row = rf"[\r\n]([^\r\n]*?[{self.separator}]){{{min(len(self.header) - 1, 20)}}}"
         for name, cells in zip(self.header, batch.columns, strict=True):
             content = (cells.buffers()[2] or pa.py_buffer(b"")).to_pybytes()

@@ -22,12 +22,12 @@ OTHER_NAMES = {
     **dict.fromkeys(("terminated", "terminations"), "terminals"),
     **dict.fromkeys(("truncated", "truncations"), "timeouts"),
 }
-# Actions count as choices if they are whole numbers with at most this many values, each taken this often on average.
+# Actions are discrete if they are whole numbers with at most this many values, each taken this often on average.
 DISCRETE_VALUES, DISCRETE_REPEATS = 10, 3
 
 
 def find_arrays(keys: Iterable[str]) -> dict[str, str]:
-    """What each of our arrays is called among `keys`."""
+    """Map our name for each array to its key among `keys`. Raises if a required one is missing, or one comes twice."""
     keys, found = list(keys), dict[str, str]()
     for key in keys:
         name = OTHER_NAMES.get(key.lower(), key.lower())
@@ -39,7 +39,10 @@ def find_arrays(keys: Iterable[str]) -> dict[str, str]:
 
 
 def check_layout(stored: Mapping[str, Any]) -> None:
-    """Needs only shapes and types, so a file's arrays can be checked before they are read."""
+    """Raise unless the arrays hold numbers, fit each other and are within the size limit.
+
+    It needs only shapes and types, so a file's arrays can be checked before they are read.
+    """
     for name in (name for name in (*REQUIRED, *OPTIONAL) if name in stored):
         array = stored[name]
         if not getattr(array, "shape", None) or array.dtype.kind not in "biuf" or not array.size:
@@ -54,7 +57,7 @@ def check_layout(stored: Mapping[str, Any]) -> None:
 
 
 def read_mapping(arrays: Mapping[str, Any], name: str, env_id: str | None) -> Log:
-    """From arrays in memory, which are left as they are, or those of an open `.npz` file."""
+    """Read a dict of arrays, which it leaves unchanged, or an open `.npz` file."""
     found = {}
     for ours, key in find_arrays(map(str, arrays)).items():
         try:
@@ -69,7 +72,11 @@ def read_mapping(arrays: Mapping[str, Any], name: str, env_id: str | None) -> Lo
 
 
 def from_arrays(stored: Mapping[str, np.ndarray], name: str, env_id: str | None, **details: Any) -> Log:
-    """`env_id` gives the time limit of data that does not mark its time limits. It may change `next_observations`."""
+    """Check the arrays, split them into episodes, and mark the steps that can be trained on.
+
+    `env_id` gives the time limit of data that does not mark its time limits. `details` are further fields of the
+    `Dataset`. The array `next_observations` may be changed in place.
+    """
     check_layout(stored)
     _check_continuous(stored["actions"])
     arrays: dict[str, Any] = {key: _convert(key, array) for key, array in stored.items()}
@@ -109,11 +116,11 @@ def from_arrays(stored: Mapping[str, np.ndarray], name: str, env_id: str | None,
 
 
 def _check_continuous(actions: np.ndarray) -> None:
-    some = actions.reshape(len(actions), -1)[:: max(1, len(actions) // 100_000)]
-    if actions.dtype.kind == "f" and (some != some.round()).any():
+    sample = actions.reshape(len(actions), -1)[:: max(1, len(actions) // 100_000)]
+    if actions.dtype.kind == "f" and (sample != sample.round()).any():
         return
-    values = max(len(np.unique(column)) for column in some.T)
-    is_typical = actions.dtype.kind != "f" or len(some) >= DISCRETE_REPEATS * values
+    values = max(len(np.unique(column)) for column in sample.T)
+    is_typical = actions.dtype.kind != "f" or len(sample) >= DISCRETE_REPEATS * values
     if 1 < values <= DISCRETE_VALUES and is_typical:
         raise UwcqlError(
             f"its actions take only {values} whole values, so they look discrete. uwcql needs continuous actions."
@@ -137,9 +144,9 @@ def _convert(name: str, stored: np.ndarray) -> Floats | Flags:
 
 
 def check_precision(observations: np.ndarray, columns: Sequence[object]) -> None:
-    """Policies take float32, which would erase a signal that rides on a far larger offset, as a timestamp does."""
+    """Raise if float32, which policies take, would erase a signal that rides on a large offset, like a timestamp."""
     offset, spread = np.abs(observations[0]), np.ptp(observations, axis=0)
-    # Smaller offsets and spreads than these are a constant with a simulator's rounding on it.
+    # An offset or a spread below these limits means a constant with a simulator's rounding errors, and is allowed.
     if (lost := np.flatnonzero((offset > 10) & (spread > 1e-12 * offset) & (spread < 4 * ROUNDING * offset))).size:
         raise UwcqlError(
             f"column {columns[lost[0]]} of observations varies by only {spread[lost[0]]:.3g} around "
@@ -150,7 +157,7 @@ def check_precision(observations: np.ndarray, columns: Sequence[object]) -> None
 
 def _episode_ends(arrays: dict[str, Any], env_id: str) -> Flags:
     ends: Flags = arrays["terminals"].copy()
-    ends[-1] = True  # files are cut at a row count
+    ends[-1] = True  # the last row ends an episode, since files are cut at a row count
     if marks := [arrays[name] for name in ("timeouts", "episode_terminals") if name in arrays]:
         ends |= np.any(marks, axis=0)
         return ends

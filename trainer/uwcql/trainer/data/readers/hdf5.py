@@ -11,7 +11,10 @@ from uwcql.trainer.data.dataset import check_size
 
 
 def read_array(file: h5py.File, name: str) -> np.ndarray:
-    """Uses h5py's low-level interface, which is several times faster on a Minari file's many small arrays."""
+    """Read a whole array, and refuse one that is stored in another file.
+
+    It uses h5py's low-level interface, which is several times faster on a Minari file's many small arrays.
+    """
     stored = h5d.open(file.id, name.encode())
     storage = stored.get_create_plist()
     # HDF5 can name any other file as an array's place, and its content would end up in the run folder.

@@ -38,20 +38,23 @@ def read_hdf5(path: Path, env_id: str | None) -> Log:
 
 
 def _env_from_name(file_name: str) -> str:
-    """D4RL's own v2 environments no longer run; v4 has the same robots."""
+    """The environment that a D4RL file name implies, or an empty string.
+
+    It is the v4 one, which has the same robot: D4RL's own v2 environments no longer run.
+    """
     match = _D4RL_NAME.match(file_name)
     return next((f"{task}-v4" for task in D4RL_REFERENCES if match and task.lower() == match[1].lower()), "")
 
 
 def _read_flat(file: h5py.File) -> dict[str, np.ndarray]:
-    """D4RL's layout, which d3rlpy 1.x shares."""
+    """The arrays of a file in D4RL's layout, which d3rlpy 1.x shares."""
     keys = find_arrays(file)
     check_layout({name: file[key] for name, key in keys.items()})
     return {name: read_array(file, key) for name, key in keys.items()}
 
 
 def _join_episodes(file: h5py.File) -> dict[str, np.ndarray]:
-    """d3rlpy 2.x has arrays for each episode. It keeps no observation after the last action."""
+    """Join the per-episode arrays of a d3rlpy 2.x file end to end. It has no observation after a last action."""
     names, episodes, values = set(file), list[dict[str, np.ndarray]](), 0
 
     def read(key: str) -> np.ndarray:

@@ -31,14 +31,14 @@ from uwcql.trainer.data.readers.hdf5 import read_array
 logger = logging.getLogger(__name__)
 
 HDF5_FILE = "main_data.hdf5"
-# With or without a remote before it, as in hf://farama-minari/D4RL/door/human-v2.
+# A Minari id, with or without a remote before it, as in hf://farama-minari/D4RL/door/human-v2.
 DATASET_ID = re.compile(rf"((?P<remote>(hf|gcp)://\w[-.\w]*)/)?{NAMESPACE_RE}?{DATASET_NAME_RE}{VERSION_RE}")
 # Wrappers that change neither observations, actions nor rewards.
 _PASSIVE_WRAPPERS = {"Monitor", "OrderEnforcing", "PassiveEnvChecker", "RecordEpisodeStatistics", "RecordVideo"}
 
 
 def data_folder(folder: Path) -> Path | None:
-    """The folder with `metadata.json`, given it or the dataset's folder above it."""
+    """The folder that holds `metadata.json`: `folder/data` or `folder` itself. None if neither does."""
     return next((path for path in (folder / "data", folder) if (path / "metadata.json").is_file()), None)
 
 
@@ -113,7 +113,10 @@ def _episode_arrays(
 
 
 def _environment(spec_json: str | None) -> Environment:
-    """Keep the id and plain options. The spec's entry points name code, and are never used."""
+    """The id, time limit and plain options of a recorded spec. Empty if those cannot rebuild the environment.
+
+    The spec's entry points name code, and are never used.
+    """
     if not spec_json:
         return Environment()
     spec = json.loads(spec_json)
@@ -145,7 +148,7 @@ def _references(random: float | None, expert: float | None) -> ReferenceReturns:
 def write_minari(
     folder: Path, dataset_id: str, env: Env, episodes: Iterable[Trajectory], policy: str, references: ReferenceReturns
 ) -> None:
-    """Episodes are written as they come, so memory does not grow with their number."""
+    """Write a Minari dataset. Episodes are written as they come, so memory does not grow with their number."""
     metadata: dict[str, Any] = {"dataset_id": dataset_id, "minari_version": minari.__version__}
     metadata["algorithm_name"] = policy
     if references.expert > references.random:

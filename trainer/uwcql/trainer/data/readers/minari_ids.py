@@ -16,17 +16,20 @@ from uwcql.trainer.data.readers.minari_folder import DATASET_ID, data_folder
 
 logger = logging.getLogger(__name__)
 
-# Minari's own lists pass over hidden folders.
+# The folder for other remotes' datasets. It is hidden, so that Minari's own lists pass over it.
 OTHER_REMOTES = ".remotes"
 
 
 def root_folder() -> Path:
-    """Minari's own function for this also creates the folder, which a mere look must not."""
+    """The folder of Minari's datasets. Unlike Minari's own function, this does not create it."""
     return Path(os.environ.get("MINARI_DATASETS_PATH", Path.home() / ".minari/datasets"))
 
 
 def local_folder(source: str) -> Path:
-    """Two remotes may use one id for different data, so only the usual remote's datasets go by their id alone."""
+    """Where the dataset with this id is kept, or would be.
+
+    Two remotes may use one id for different data, so only the usual remote's datasets lie directly under the root.
+    """
     remote, dataset_id = _split(source)
     if remote == _usual_remote():
         return root_folder() / dataset_id
@@ -34,7 +37,11 @@ def local_folder(source: str) -> Path:
 
 
 def id_of(folder: Path) -> str:
-    """Minari lists a dataset only if its id is its path below the root."""
+    """The id for a dataset that is written to `folder`.
+
+    Below Minari's root it is the path from there, since Minari lists no other. Elsewhere it is made from the folder's
+    name.
+    """
     if below := _below_root(folder):
         if DATASET_ID.fullmatch(below):
             return below
@@ -44,7 +51,7 @@ def id_of(folder: Path) -> str:
 
 
 def register_namespaces(folder: Path) -> None:
-    """Minari takes the folders above a dataset for namespaces only if each has a file of metadata."""
+    """Give each folder between the root and a dataset the metadata file that makes it a namespace for Minari."""
     if DATASET_ID.fullmatch(dataset_id := _below_root(folder)):
         for namespace in namespace_hierarchy(parse_dataset_id(dataset_id)[0]):
             if not (file := root_folder() / namespace / NAMESPACE_METADATA_FILENAME).exists():
@@ -73,7 +80,7 @@ def download(source: str) -> None:
 
 
 def _split(source: str) -> tuple[str, str]:
-    """The remote, and the id on it."""
+    """Split a source into its remote, by default the usual one, and the id on that remote."""
     remote = match["remote"] if (match := DATASET_ID.fullmatch(source)) else None
     return (remote, source.removeprefix(f"{remote}/")) if remote else (_usual_remote(), source)
 
@@ -83,5 +90,6 @@ def _usual_remote() -> str:
 
 
 def _below_root(folder: Path) -> str:
+    """The folder's path from Minari's root, or an empty string if it is not below it."""
     folder, root = folder.resolve(), root_folder().resolve()
     return folder.relative_to(root).as_posix() if root in folder.parents else ""

@@ -22,7 +22,7 @@ class NpyStream:
         self._row_bytes = math.prod(self.shape[1:]) * self._dtype.itemsize
         if self._file.tell() + self.shape[0] * self._row_bytes != archive.getinfo(entry).file_size:
             raise ValueError(f"the size of {self.name} does not match its shape {self.shape}")
-        # No row of such an array is whole before its end. The server writes none.
+        # An array stored by column cannot be read by rows, so it is read whole. The server never writes one.
         self._whole = np.ndarray(self.shape, self._dtype, self._file.read(), order="F") if by_column else None
 
     def read(self, count: int) -> NDArray[Any]:
@@ -34,7 +34,7 @@ class NpyStream:
         return values.reshape(-1, *self.shape[1:])
 
 
-# Parsing a header takes longer than reading a short episode, and most in a folder are alike.
+# Parsing a header takes longer than reading a short episode, and most headers in a folder are the same.
 @functools.lru_cache(1024)
 def _parse_header(header: bytes, version: tuple[int, int]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
     parse = npy.read_array_header_1_0 if version == (1, 0) else npy.read_array_header_2_0

@@ -25,8 +25,9 @@ from uwcql.trainer.data.readers.totals import Batch, Totals, holds_text
 
 logger = logging.getLogger(__name__)
 
+# The column names or patterns that the user gave, by role.
 Given = Mapping[str, list[str]]
-# The wanted columns come first in each, and then any others that could label a row of totals.
+# Each batch has the wanted columns first, and then any others that could label a row of totals.
 Batches = Iterable[Batch]
 _FLAGS = ("terminated", "truncated")
 
@@ -94,11 +95,11 @@ class _Table:
     def read(self, batches: Batches, name: str, env_id: str | None, keep_totals: bool) -> Log:
         parts = self._convert(batches if keep_totals else self._totals.without(batches))
         numbers = np.concatenate(parts.pop("numbers"))
-        episodes = _ranks(pa.chunked_array(parts.pop("episode"))) if "episode" in parts else None
+        episodes = _episode_numbers(pa.chunked_array(parts.pop("episode"))) if "episode" in parts else None
         steps = np.concatenate(parts.pop("step")).ravel() if "step" in parts else None
         order = None if episodes is None else np.lexsort([episodes] if steps is None else [steps, episodes])
         rows = slice(None) if order is None or (np.diff(order) > 0).all() else order
-        # One role at a time, so that no more than one is held twice.
+        # Join one role's parts at a time, so that only one role is ever in memory twice.
         arrays = {OTHER_NAMES[role]: np.concatenate(parts.pop(role))[rows] for role in list(parts)}
         if "terminals" not in arrays:
             logger.info("There is no `terminated` column, so no episode is taken to end in a fall or a goal.")
@@ -107,7 +108,7 @@ class _Table:
             flagged = arrays["terminals"].ravel() + np.ravel(arrays.get("timeouts", 0)) > 0
             episodes = flagged.cumsum() - flagged
         if episodes is not None:
-            arrays["timeouts"] = self._ends(
+            arrays["timeouts"] = self._episode_ends(
                 episodes[rows], None if steps is None else steps[rows], numbers[rows], arrays
             )
         log = from_arrays(
@@ -131,7 +132,7 @@ class _Table:
             columns, place = enumerate(batch.columns), self._place(numbers)
             for role, names in self._names.items():
                 if role == "episode":
-                    parts[role].append(_labels(next(columns)[1], names[0], place))
+                    parts[role].append(_episode_labels(next(columns)[1], names[0], place))
                     continue
                 values = np.stack([self._numbers(*next(columns), role, name, place) for name in names])
                 if role == "obs":
@@ -151,9 +152,10 @@ class _Table:
     def _place(self, numbers: np.ndarray) -> Place:
         return lambda index: f"{self._row_word} {numbers[index]}"
 
-    def _ends(
+    def _episode_ends(
         self, episodes: np.ndarray, steps: np.ndarray | None, numbers: np.ndarray, arrays: Mapping[str, np.ndarray]
     ) -> np.ndarray:
+        """A mask of each episode's last row. Raises if the flags or step numbers contradict the episode ids."""
         ends: np.ndarray = np.diff(episodes, append=-1) != 0
         place = self._place(numbers)
         for role in filter(self._names.__contains__, _FLAGS):
@@ -181,14 +183,14 @@ class _Table:
         return ends
 
 
-def _labels(cells: pa.Array, name: str, place: Place) -> pa.Array:
+def _episode_labels(cells: pa.Array, name: str, place: Place) -> pa.Array:
     labels = pc.utf8_trim_whitespace(cells.cast(pa.string()))
     check_filled(pc.if_else(pc.is_in(pc.utf8_lower(labels), pa.array(["", "nan"])), None, labels), name, place)
     return labels
 
 
-def _ranks(labels: pa.ChunkedArray) -> np.ndarray:
-    """Each row's episode, counted in the order of the ids, so that the order of the rows does not matter."""
+def _episode_numbers(labels: pa.ChunkedArray) -> np.ndarray:
+    """Each row's episode as a number from 0. They count in the order of the ids, so the rows' order does not matter."""
     distinct = labels.unique()
     keys: list[Any] = distinct.to_pylist()
     # 1 and 1.0 are one id, as a spreadsheet may write either. 1.1 and 1.10 are two.

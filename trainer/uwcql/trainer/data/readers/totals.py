@@ -1,4 +1,4 @@
-"""The rows of totals and averages that people add to a table, which are no steps."""
+"""Leaving out the rows of totals and averages that people add to a table, since those are not steps."""
 
 import logging
 import math
@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 Batch = tuple[pa.RecordBatch, np.ndarray]
 
 FOOTER_ROWS = 10
-# A word that comes again within this many rows is data: a mode called "max", say.
+# A label that comes again within this many rows is data and marks no total: a mode called "max", say.
 COMPARED_ROWS = 1000
 _STATISTIC = re.compile(
     r"((grand|overall|column) )?(totals?|sum|average|avg|mean|median|min(imum)?|max(imum)?|count|std|std? ?dev|overall"
@@ -26,25 +26,26 @@ _STATISTIC = re.compile(
 )
 _SUBTOTAL = r"(?i)^(.*\s)?(sub-?)?total:?\s*$"
 # A spreadsheet may show a sum with only two decimals, or four digits.
-_ABSOLUTE, _RELATIVE = 0.005, 1e-3
+_ABSOLUTE_TOLERANCE, _RELATIVE_TOLERANCE = 0.005, 1e-3
 
 
 class Totals:
-    """Finds them by their labels or, where those are missing or in another language, by their arithmetic."""
+    """Finds rows of totals by their labels or, where those are missing or in another language, by their sums."""
 
     def __init__(self, measured: Sequence[int], episode: int | None, row_word: str) -> None:
-        """`measured` and `episode` are columns of the batches. The first has the observations, actions and reward."""
+        """`measured` lists the batches' columns of observations, actions and reward. `episode` is that of the ids."""
         self._measured, self._episode, self._row_word = measured, episode, row_word
         self._sums, self._sizes = dict.fromkeys(measured, 0.0), dict.fromkeys(measured, 0.0)
         self._left_out: list[int] = []
 
     def count(self, column: int, values: np.ndarray) -> None:
-        """The reader reports the numbers that it was given, so that no cell is parsed twice."""
+        """Add to a column's running sum. The reader passes in the values it parsed, so no cell is parsed twice."""
         if column in self._sums:
             self._sums[column] += values.sum()
             self._sizes[column] = max(self._sizes[column], values.max(), -values.min())
 
     def without(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        """Yield the batches without their rows of totals. The last rows are held back until the table ends."""
         held: deque[Batch] = deque()
         for batch in batches:
             held.append(self._without_subtotals(*batch))
@@ -54,16 +55,16 @@ class Totals:
             last = pa.Table.from_batches([rows for rows, _ in held])
             numbers = np.concatenate([numbers for _, numbers in held])
             start = max(0, len(last) - FOOTER_ROWS)
-            yield from _part(last, numbers, 0, start)
+            yield from _batches_between(last, numbers, 0, start)
             end = start + self._steps_among(last.slice(start), last.slice(max(0, start - COMPARED_ROWS)))
-            yield from _part(last, numbers, start, end)
+            yield from _batches_between(last, numbers, start, end)
             self._left_out += numbers[end:].tolist()
         if self._left_out:
             more = f", and {len(self._left_out) - 1} more like it" * (len(self._left_out) > 1)
             logger.info("Leaving out %s %d, which sums up other rows%s", self._row_word, min(self._left_out), more)
 
     def _without_subtotals(self, rows: pa.RecordBatch, numbers: np.ndarray) -> Batch:
-        """A spreadsheet puts "3 Total" under episode 3."""
+        """The batch without its subtotals, such as the "3 Total" that a spreadsheet puts under episode 3."""
         if self._episode is None or not holds_text(rows.column(self._episode).type):
             return rows, numbers
         labels = rows.column(self._episode).cast(pa.string())
@@ -72,12 +73,12 @@ class Totals:
             return rows, numbers
         found = pc.is_in(labels, subtotals).to_numpy(zero_copy_only=False)
         repeats = np.flatnonzero(found[1:] & pc.equal(labels[1:], labels[:-1]).fill_null(False).to_numpy(False))
-        found &= ~pc.is_in(labels, labels.take(repeats)).to_numpy(zero_copy_only=False)  # episodes of that name
+        found &= ~pc.is_in(labels, labels.take(repeats)).to_numpy(zero_copy_only=False)  # a repeat is an episode's id
         self._left_out += numbers[found].tolist()
         return rows.filter(~found), numbers[~found]
 
     def _steps_among(self, footer: pa.Table, compared: pa.Table) -> int:
-        """How many of the table's last rows are steps."""
+        """How many rows of `footer` are steps; totals follow them. A label counts only if unique in `compared`."""
         is_total = np.zeros(len(footer), bool)
         for cells in (cells for cells in compared.columns if holds_text(cells.type)):
             words = [*map(_text, cells.to_pylist())]
@@ -95,13 +96,16 @@ class Totals:
 
 
 def _is_sum(row: np.ndarray, sums: np.ndarray, sizes: np.ndarray) -> bool:
-    """A step can equal the sums by chance, but then it is seldom far larger than all other steps."""
+    """Whether `row` equals the columns' `sums`, and in some column far exceeds the greatest magnitude in `sizes`.
+
+    A step can equal the sums by chance, but then it is seldom far larger than all other steps.
+    """
     filled = np.isfinite(row)
-    is_larger = np.abs(row) > 1.5 * sizes + _ABSOLUTE
-    return bool(np.allclose(row[filled], sums[filled], _RELATIVE, _ABSOLUTE) and is_larger.any())
+    is_larger = np.abs(row) > 1.5 * sizes + _ABSOLUTE_TOLERANCE
+    return bool(np.allclose(row[filled], sums[filled], _RELATIVE_TOLERANCE, _ABSOLUTE_TOLERANCE) and is_larger.any())
 
 
-def _part(table: pa.Table, numbers: np.ndarray, start: int, end: int) -> Iterator[Batch]:
+def _batches_between(table: pa.Table, numbers: np.ndarray, start: int, end: int) -> Iterator[Batch]:
     for rows in table.slice(start, end - start).to_batches():
         yield rows, numbers[start : (start := start + len(rows))]
 
