@@ -18,11 +18,15 @@ def next_command(*words: object) -> str:
 
 
 def given(**options: str | None) -> list[str]:
+    """The options that have a value, as the words of a command line: `--name`, `value`, and so on."""
     return [word for name, value in options.items() if value for word in (f"--{name}", value)]
 
 
 def env_option(env: str | None) -> tuple[str, ...]:
-    """Files never cause an import, so a next command must be told the package again."""
+    """`--env PACKAGE:ID` for a suggested next command, or nothing if `env` names no package.
+
+    Files never cause an import, so each command must be told the package again.
+    """
     return ("--env", env) if env and ":" in env else ()
 
 
@@ -117,7 +121,7 @@ def estimate_report(result: Estimate) -> str:
 
 
 def facts(summary: Mapping[str, Any], indent: str = "") -> str:
-    """Nested facts as indented lines. Text from a file cannot steer the terminal."""
+    """A nested mapping as indented lines. Control characters become `?`, so a file cannot steer the terminal."""
     lines, width = [], max(map(len, summary), default=0)
     for key, value in summary.items():
         name = f"{indent}{key.replace('_', ' ') if not indent else key}"

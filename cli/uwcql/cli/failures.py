@@ -15,7 +15,10 @@ INTERRUPTED = 130
 
 @contextmanager
 def explained(extra: str | None = None) -> Iterator[None]:
-    """Wraps a command that needs the packages of `extra`."""
+    """Turn a command's expected errors, and Ctrl-C, into a message and an exit status.
+
+    `extra` is the pip extra that the command needs, to suggest if a package is missing.
+    """
     try:
         yield
     except Exception as error:
@@ -27,7 +30,7 @@ def explained(extra: str | None = None) -> Iterator[None]:
 
 
 def _explanation(error: Exception, extra: str | None) -> str | None:
-    if cause := lack_of_memory(error):  # first, because a reader may have blamed its file
+    if cause := lack_of_memory(error):  # checked first: a reader may have reported it as a bad file
         return f"out of memory ({first_line(cause)}). Free some, or use less data or a smaller batch."
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}."

@@ -30,12 +30,17 @@ FALLBACK_HELP = "The action while an alarm is on, as X,Y,... Default: the policy
 
 
 def alarm_options(false_alarm_rate: float | None, fallback_action: str | list[str] | None) -> dict[str, Any]:
-    """Those that were given. A server takes a list of fallback actions: one alone, or each as MODEL=X,Y,..."""
+    """The alarm options that were given, as keywords for a policy or a server.
+
+    A server's `fallback_action` is a list: of one action alone, or of several, each as MODEL=X,Y,...
+    """
     fallback: object = None
     if isinstance(fallback_action, str):
-        fallback = _numbers(fallback_action)
+        fallback = _parse_action(fallback_action)
     elif fallback_action:
-        named = {name.strip(): _numbers(text) for name, _, text in (each.rpartition("=") for each in fallback_action)}
+        named = {
+            name.strip(): _parse_action(text) for name, _, text in (each.rpartition("=") for each in fallback_action)
+        }
         if len(named) < len(fallback_action) or ("" in named and len(named) > 1):
             raise UwcqlError("Give one fallback action for each model at most, each as MODEL=X,Y,...")
         fallback = named.get("", named)
@@ -43,7 +48,7 @@ def alarm_options(false_alarm_rate: float | None, fallback_action: str | list[st
     return {name: value for name, value in options.items() if value is not None}
 
 
-def _numbers(action: str) -> list[float]:
+def _parse_action(action: str) -> list[float]:
     try:
         return [float(value) for value in action.strip("[] ").split(",")]
     except ValueError:
@@ -51,6 +56,7 @@ def _numbers(action: str) -> list[float]:
 
 
 def column_names(options: list[str] | None) -> dict[str, list[str]] | None:
+    """The `--column ROLE=NAME,...` options as a list of names for each role, or None if there are none."""
     columns: dict[str, list[str]] = {}
     for option in options or ():
         role, equals, names = option.partition("=")

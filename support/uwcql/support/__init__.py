@@ -1,1 +1,1 @@
-"""What several parts need that is no contract: defaults, atomic writes, and telling when memory has run out."""
+"""Helpers that several parts share: defaults, atomic writes, and telling when memory has run out."""

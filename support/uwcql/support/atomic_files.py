@@ -21,7 +21,7 @@ def is_free(folder: Path) -> bool:
 
 
 def check_suffix(out: Path, *suffixes: str) -> Path:
-    """So that a slip of the hand cannot overwrite a file of another kind."""
+    """Return `out` if it has one of the suffixes, or raise, so that a typo cannot overwrite another kind of file."""
     if out.suffix.lower() not in suffixes or out.is_dir():
         raise UwcqlError(f"Cannot write {out}: it must be a file whose name ends in {' or '.join(suffixes)}.")
     return out
@@ -55,7 +55,8 @@ def scratch_folder(parent: Path) -> Iterator[Path]:
 def clear_leftovers(parent: Path) -> None:
     """Remove the scratch folders of commands that were killed, but not those of running ones."""
     for name in {path.name.removesuffix(_LOCK_SUFFIX) for path in parent.glob(f"{STAGING_PREFIX}*")}:
-        with suppress(OSError), _owning(parent / name, seconds=0):  # it is in use, or another user's
+        # Taking and releasing the lock removes the folder. That fails if it is in use, or another user's.
+        with suppress(OSError), _owning(parent / name, seconds=0):
             pass
 
 
@@ -66,7 +67,10 @@ def flush_to_disk(path: Path) -> None:
 
 @contextmanager
 def _owning(folder: Path, seconds: float = -1) -> Iterator[None]:
-    """Hold a scratch folder's lock, and then remove both. The system frees the lock of a process that is killed."""
+    """Hold a scratch folder's lock for the block, and then remove the folder and the lock file.
+
+    It waits `seconds` for the lock, or for ever if that is negative. The system frees the lock of a killed process.
+    """
     from filelock import FileLock  # too slow to import for a server that writes nothing
 
     lock = folder.with_name(folder.name + _LOCK_SUFFIX)

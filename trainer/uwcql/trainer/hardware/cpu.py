@@ -23,5 +23,8 @@ def using_threads(threads: int) -> Iterator[None]:
 
 
 def keep_freed_memory() -> None:
-    """Spare each update its page faults: glibc keeps freed blocks up to the largest it has seen, of 32 MiB at most."""
+    """Make glibc keep freed memory, which spares each update its page faults.
+
+    It keeps blocks up to the size of the largest that it has freed, of 32 MiB at most, so this frees one of 31 MiB.
+    """
     torch.empty(31 * 2**20, dtype=torch.uint8)

@@ -40,7 +40,7 @@ class Captured(Generic[Kind, Result]):
         return result
 
     def _warm_up(self, kind: Kind) -> Result:
-        """A real update, on the stream that will be captured."""
+        """Run an ordinary update, on the stream that the graph will later be captured on."""
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
             result = self._update(kind)

@@ -6,14 +6,14 @@ core, every operation waits for it, and training runs dozens of times slower tha
 
 import math
 
-# A speed is measured over this much time in updates, and the count that is not in use is tried again this often.
+# Speed is measured over windows of this many seconds of updates, and the other thread count is retried this often.
 WINDOW_SECONDS, RETRY_SECONDS = 0.2, 5.0
 # One thread takes over only if it is this much faster, so that a noisy window does not cost the other cores.
 ONE_THREAD_MARGIN = 1.2
 
 
 class ThreadChoice:
-    """`threads` is 1 or `most`, whichever has lately been faster."""
+    """Times updates, and sets `threads` to 1 or `most`, whichever has lately been faster."""
 
     def __init__(self, most: int) -> None:
         self.threads, self._most = 1, most

@@ -27,11 +27,12 @@ def write_curves(outcomes: list[Outcome], path: Path) -> None:
     for index, (dataset, row) in enumerate(cells.items(), 1):
         axes = figure.add_subplot(rows, columns, index)
         axes.set_title(dataset, fontsize="medium", parse_math=False)
-        if not finished(row):
-            axes.text(0.5, 0.5, "failed", horizontalalignment="center")
-        for result in finished(row)[:1]:
+        if finished_runs := finished(row):
+            result = finished_runs[0]
             axes.axhline(result.dataset_return if result.dataset_score is None else result.dataset_score, **_DATA_STYLE)
             axes.set_ylabel("return" if result.score is None else "score")
+        else:
+            axes.text(0.5, 0.5, "failed", horizontalalignment="center")
         for layer, (name, results) in enumerate(row.items()):
             for curve in (result.curve for result in results if result):
                 values = [point.mean_return if point.score is None else point.score for point in curve]

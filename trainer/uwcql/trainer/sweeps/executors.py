@@ -21,7 +21,7 @@ Submit = Callable[[Job], Future[None]]
 
 @contextmanager
 def local_processes(workers: int | None, gpus: list[str]) -> Iterator[Submit]:
-    """A process for each job. In a shared pool, one process that is killed would fail every job.
+    """Run each job in a process of its own. In a shared pool, one process that is killed would fail every job.
 
     Without `workers`, each of the `gpus` takes one job at a time, and so does each core that no GPU's job needs.
     """
@@ -42,13 +42,13 @@ def local_processes(workers: int | None, gpus: list[str]) -> Iterator[Submit]:
                 encoding="utf-8", errors="replace", env=environment,
             )  # fmt: skip
             running.add(process)
-        complaints = process.communicate(job.model_dump_json())[1].splitlines()
+        error_lines = process.communicate(job.model_dump_json())[1].splitlines()
         with starting:
             running.remove(process)
         if process.returncode < 0:
             raise UwcqlError(f"Its process was ended by signal {-process.returncode}. Did memory run out?")
         if process.returncode:
-            raise UwcqlError(complaints[-1] if complaints else f"Its process ended with status {process.returncode}.")
+            raise UwcqlError(error_lines[-1] if error_lines else f"Its process ended with status {process.returncode}.")
 
     with ExitStack() as stack:
         on_cpu = on_gpu = stack.enter_context(ThreadPoolExecutor(workers or max(cores() - len(gpus), 1)))
@@ -65,7 +65,7 @@ def local_processes(workers: int | None, gpus: list[str]) -> Iterator[Submit]:
 
 @contextmanager
 def dask_cluster(scheduler: str) -> Iterator[Submit]:
-    """Dask hands a lost worker's job to another, which goes on from its checkpoint."""
+    """Run jobs on a Dask cluster. Dask hands a lost worker's job to another, which goes on from its checkpoint."""
     import distributed
 
     logging.getLogger("distributed").setLevel(logging.ERROR)

@@ -26,10 +26,10 @@ class Job(BaseModel):
     algorithm: str
     folder: Path
     settings: dict[str, Any]
-    env: str | None  # as typed on the command line, which alone may name a package
+    env: str | None  # as typed on the command line, the only place that may name a package to import
     episodes: int
     evaluation_seed: int
-    data_changed: int | None
+    data_changed: int | None  # the dataset's modification time in nanoseconds; None for a Minari id
 
     def __str__(self) -> str:
         return f"{self.dataset}, {self.algorithm}, seed {self.seed}"
@@ -39,17 +39,17 @@ class Job(BaseModel):
         return int(self.settings["seed"])
 
     def device(self) -> str:
-        """A run that has started keeps the device that it chose then."""
+        """The device that the run chose when it started or, if it has not started, the one in its settings."""
         with suppress(OSError, UwcqlError):  # the worker will report a damaged run
             return str(read_settings(self.folder / defaults.RUN_SETTINGS).get("device", self.settings["device"]))
         return str(self.settings["device"])
 
     def request(self) -> dict[str, Any]:
-        """All that the result depends on, as it reads back from the result's file."""
+        """The fields that the result depends on, as JSON data, to compare with those stored in a result."""
         return self.model_dump(mode="json", exclude={"dataset", "algorithm", "folder"})
 
     def result(self) -> "Result | None":
-        """None unless this very job has finished."""
+        """The result in the job's folder, or None if there is none or it was made for another request."""
         try:
             result = Result.model_validate_json((self.folder / RESULT).read_bytes())
         except (FileNotFoundError, ValidationError):
@@ -58,7 +58,7 @@ class Job(BaseModel):
 
 
 class Result(BaseModel):
-    """Of the final checkpoint. There are no scores without reference returns."""
+    """The evaluation of a run's final checkpoint. The scores are None without reference returns."""
 
     request: dict[str, Any]
     seconds: float

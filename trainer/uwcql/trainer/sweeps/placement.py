@@ -38,7 +38,10 @@ def gpus_for(jobs: list[Job]) -> list[str]:
 
 
 def _survey() -> list[str | None]:
-    """In a process of its own, since one that has tried a GPU holds some of its memory until it ends."""
+    """For each visible GPU, why it cannot be used, or None if it can.
+
+    The survey runs in a process of its own, since one that has tried a GPU holds some of its memory until it ends.
+    """
     done = subprocess.run(
         python_command("uwcql.trainer.hardware.gpus"), capture_output=True, text=True, errors="replace"
     )
@@ -48,7 +51,7 @@ def _survey() -> list[str | None]:
 
 
 class Placement:
-    """Shows each process one GPU: the one with the fewest jobs."""
+    """Gives each job that wants a GPU the one with the fewest jobs, and hides the others from its process."""
 
     def __init__(self, gpus: list[str]) -> None:
         self._jobs_on, self._lock = dict.fromkeys(gpus, 0), threading.Lock()
@@ -60,7 +63,7 @@ class Placement:
     def environment(self, job: Job) -> Iterator[dict[str, str]]:
         """The variables for the job's process. Its GPU counts as busy until the block ends."""
         if not self.takes_gpu(job):
-            # A GPU that was too full for the survey may be free by now, and every core's job would pile onto it.
+            # Hide the GPUs: one that was too full for the survey may be free by now, and every job would pile onto it.
             yield os.environ | ({VISIBLE_GPUS: ""} if job.device() == "auto" else {})
             return
         with self._lock:

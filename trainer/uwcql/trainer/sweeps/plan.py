@@ -22,7 +22,7 @@ from uwcql.trainer.sweeps.job import Job
 
 MAX_RUNS = 10_000
 DATASET_FILES = (".hdf5", ".h5", ".npz", ".parquet", ".pq", ".csv", ".csv.gz", ".tsv", ".tsv.gz")
-# The one value of each of these is a table or a list. For any other setting, that would be a try at a grid.
+# The settings whose value is a table or a list. For any other, a list is taken for an attempt at a grid, and refused.
 COMPOUND_SETTINGS = ("columns", "references")
 
 Item = TypeVar("Item")
@@ -32,7 +32,7 @@ OneOrMore = Annotated[
 
 
 class Grid(BaseModel):
-    """What a variant may narrow."""
+    """The datasets and seeds to run. The plan sets them, and a variant may set its own."""
 
     model_config = ConfigDict(extra="forbid")
 
@@ -49,7 +49,7 @@ class Plan(Grid):
 
 
 def read_jobs(path: Path, out: Path, data: Path, env: str | None) -> list[Job]:
-    """Every mistake that shows without reading a dataset is raised here, before any run starts."""
+    """The jobs of the plan at `path`. Raises for every mistake that shows without reading a dataset."""
     plan = _parse(Plan, read_settings(path), path)
     shared = plain_keys(plan.settings, path)
     variants = {_plain_name(name): plain_keys(settings, path) for name, settings in plan.variants.items()}
@@ -92,7 +92,7 @@ def read_jobs(path: Path, out: Path, data: Path, env: str | None) -> list[Job]:
 
 def _run_settings(settings: dict[str, Any], source: str, seed: int) -> dict[str, Any]:
     config = parse_config({"threads": 1, **settings, "dataset": source, "seed": seed})
-    given_references(config.references)  # refuses them in the wrong order
+    given_references(config.references)  # raises if they are in the wrong order
     if config.columns and not is_table(source):  # a plan may mix tables with other datasets
         config = config.model_copy(update={"columns": None})
     return used_settings(config)
@@ -110,7 +110,7 @@ def _parse(model: type[Table], table: dict[str, Any], path: Path) -> Table:
 
 
 def _plain_name(name: str) -> str:
-    """`TD3+BC` and `Fisher_BRC` name the algorithms that they seem to."""
+    """The name in lower case or, for an algorithm, in its usual spelling: `TD3+BC` becomes `td3bc`."""
     recipes = {recipe.replace("-", ""): recipe for recipe in ALGORITHMS}
     return recipes.get(re.sub(r"[-+_ ]", "", name.lower()), name.lower())
 
@@ -143,7 +143,7 @@ def _settings(name: str, shared: dict[str, Any], own: dict[str, Any], is_variant
 
 
 def _sources(entry: str, data: Path) -> list[str]:
-    """Absolute paths, or a Minari id."""
+    """The datasets that one entry of `datasets` stands for: absolute paths, or a Minari id."""
     path = data.expanduser() / Path(entry).expanduser()
     if path.is_dir() and not data_folder(path):
         paths = list(filter(_is_dataset, path.iterdir()))
@@ -162,14 +162,17 @@ def _sources(entry: str, data: Path) -> list[str]:
 
 
 def _is_dataset(path: Path) -> bool:
-    """Hidden files are not: macOS leaves a `._log.csv` beside `log.csv` on other systems' disks."""
+    """Whether `path` is a Minari folder, or a file with a dataset's suffix.
+
+    Hidden files do not count: macOS leaves a `._log.csv` beside `log.csv` on other systems' disks.
+    """
     if path.is_dir():
         return bool(data_folder(path))
     return path.name.lower().endswith(DATASET_FILES) and not path.name.startswith(".")
 
 
 def _labels(sources: set[str]) -> dict[str, str]:
-    """A file goes by its stem, and a Minari id by itself."""
+    """Each source's name in the tables: a file's stem, a folder's name, or the Minari id itself."""
     owners: dict[str, str] = {}
     for source in sorted(sources):
         path = Path(source)

@@ -44,7 +44,10 @@ def sweep(
     workers: int | None = None,
     scheduler: str | None = None,
 ) -> Sweep:
-    """A run that fails stops no other, and raises nothing: its outcome holds the reason."""
+    """Train and score every run of `plan` that has no result yet, and write the tables and curves to `out`.
+
+    A run that fails stops no other, and raises nothing: its outcome holds the reason.
+    """
     if workers is not None and (workers < 1 or scheduler):
         raise UwcqlError("--workers counts local processes: it must be 1 or more, and cannot go with --scheduler.")
     folder = Path(out) if out else Path(defaults.SWEEPS_FOLDER, Path(plan).stem)
@@ -67,7 +70,7 @@ def sweep(
 
 
 def _run(jobs: list[Job], submit: Submit) -> dict[Path, str]:
-    """Why each failed job failed, by its folder."""
+    """Run the jobs, logging each as it ends. Returns the reason for each failure, by the job's folder."""
     futures = {submit(job): job for job in jobs}
     failures = {}
     try:

@@ -47,7 +47,14 @@ def write_csv(outcomes: list[Outcome], path: Path) -> None:
         for job, result, failure in outcomes:
             values = [getattr(result, name, None) for name in _MEASURES]
             numbers = [value if value is None else f"{value:.12g}" for value in values]
-            row = [_inert(job.dataset), job.algorithm, job.seed, job.settings["steps"], *numbers, _inert(failure)]
+            row = [
+                _spreadsheet_safe(job.dataset),
+                job.algorithm,
+                job.seed,
+                job.settings["steps"],
+                *numbers,
+                _spreadsheet_safe(failure),
+            ]
             writer.writerow(row)
 
 
@@ -56,7 +63,7 @@ def write_markdown(outcomes: list[Outcome], path: Path) -> str:
     rows = [["dataset", "its own score", *map(_escaped, algorithms)], ["---"] * (2 + len(algorithms))]
     for dataset, row in cells.items():
         label, own = _escaped(dataset), ""
-        gap = _width([fmean(values) for results in row.values() if (values := _values(results))])
+        gap = _width([fmean(values) for results in row.values() if (values := _scores_or_returns(results))])
         if results := finished(row):
             score = results[0].dataset_score
             label += " (returns)" * (score is None)
@@ -82,7 +89,7 @@ def write_markdown(outcomes: list[Outcome], path: Path) -> str:
 
 
 def _mean_rows(cells: Cells, algorithms: list[str]) -> Iterator[list[str]]:
-    """One for each set of datasets that some algorithm was given."""
+    """Yield a row of mean scores for each set of datasets that some algorithm was given."""
     groups: dict[tuple[str, ...], str] = {}
     for name in algorithms:
         groups.setdefault(tuple(dataset for dataset in cells if name in cells[dataset]), name)
@@ -94,7 +101,7 @@ def _mean_rows(cells: Cells, algorithms: list[str]) -> Iterator[list[str]]:
             yield [f"mean of {which}", own, *means]
 
 
-def _values(results: list[Result | None]) -> list[float]:
+def _scores_or_returns(results: list[Result | None]) -> list[float]:
     return [result.mean_return if result.score is None else result.score for result in results if result]
 
 
@@ -103,8 +110,11 @@ def _width(values: list[float]) -> float:
 
 
 def _cell(results: list[Result | None], gap: float) -> str:
-    """A single seed has no deviation to set its digits, so the `gap` between its row's best and worst does."""
-    if not (values := _values(results)):
+    """The mean and deviation of one algorithm's seeds on one dataset, as text.
+
+    A single seed has no deviation to set its digits, so `gap`, between its row's best and worst, sets them.
+    """
+    if not (values := _scores_or_returns(results)):
         return "failed" if results else ""
     mean = fmean(values)
     if len(values) > 1:
@@ -120,14 +130,14 @@ def _scores(results: list[Result | None]) -> list[float | None]:
 
 
 def _mean(scores_by_dataset: list[list[float | None]]) -> str:
-    """Empty if any score is missing, since leaving it out would flatter the rest."""
+    """The mean of the datasets' mean scores, as text. Empty if one is missing, as leaving it out would flatter."""
     if not all(scores and None not in scores for scores in scores_by_dataset):
         return ""
     return number(fmean(fmean(score or 0 for score in scores) for scores in scores_by_dataset))
 
 
-def _inert(text: str) -> str:
-    """So that no spreadsheet takes it for a formula."""
+def _spreadsheet_safe(text: str) -> str:
+    """The text, with a `'` before it if a spreadsheet would take it for a formula."""
     return f"'{text}" if text.startswith(("=", "+", "-", "@", "\t", "\r")) else text
 
 
