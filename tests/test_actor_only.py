@@ -35,20 +35,20 @@ def test_it_acts_as_the_policy_does_and_is_not_served():
 
 
 def test_it_fits_no_detector_and_takes_a_gaussian_actors_mean(monkeypatch):
-    monkeypatch.delattr(exporting, "Surprise")
+    monkeypatch.delattr(exporting, "dynamics_of")
     run = train(point_arrays(episodes=10), **QUICK | {"algo": "cql", "steps": 2})
     assert_allclose(actions(export(run, actor_only=True)), RunFolder(run).agent().choose(ROWS), rtol=1e-4)
 
 
 def test_one_that_differs_from_torch_is_not_written(monkeypatch):
-    trace = exporting.trace_actor
+    trace = exporting.trace_parts
 
-    def trace_then_drift(actor, card):
-        model = onnx.load_from_string(trace(actor, card).SerializeToString())
-        actor.actor.output.bias += 0.1
-        return model
+    def trace_then_drift(parts, card):
+        graphs = trace(parts, card)
+        parts["actor"].actor.output.bias += 0.1
+        return graphs
 
-    monkeypatch.setattr(exporting, "trace_actor", trace_then_drift)
+    monkeypatch.setattr(exporting, "trace_parts", trace_then_drift)
     with pytest.raises(UwcqlError, match="differs from torch"):
         export(STORED / "finished", actor_only=True)
     assert not list(Path().iterdir())

@@ -77,6 +77,7 @@ def test_without_a_critic_the_q_outputs_are_absent_everywhere(cloned_policy):
         "episode_uncertainty",
         "level",
         "evidence",
+        "next_memory",
     ]
     with PolicyServer(cloned_policy, port=0, metrics_port=0) as server, PolicyClient(server.address) as client:
         assert (client.card.training.algorithm, client.card.absent_outputs) == ("bc", ["q_value", "q_variance"])
@@ -87,6 +88,11 @@ def test_without_a_critic_the_q_outputs_are_absent_everywhere(cloned_policy):
         scraped = fetch(server.metrics_url)
     assert "uwcql_novelty_count" in scraped
     assert "uwcql_q_variance" not in scraped
+
+
+def test_cloning_keeps_no_critics(cloned_policy):
+    tensors = RunFolder(cloned_policy.with_name("run")).checkpoint().tensors
+    assert {name.split(".")[1] for name in tensors if name.startswith("agent.")} == {"actor", "scales"}
 
 
 def test_an_ensemble_serves_the_variance_between_its_critics(point_file):

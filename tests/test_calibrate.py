@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 from uwcql.protos.errors import UwcqlError
+from uwcql.protos.memory import MemoryLayout
 from uwcql.protos.policy_pb2 import ModelCard
 from uwcql.serving import LocalPolicy
 from uwcql.serving.runtime.graph import open_session
@@ -19,9 +20,10 @@ from uwcql.trainer import calibrate, export, train
 from uwcql.trainer.data.readers.recordings import RecordedSteps
 from uwcql.trainer.detector import calibration
 from uwcql.trainer.detector.evidence import Evidence
-from uwcql.trainer.detector.monitor import evidence_model
+from uwcql.trainer.detector.monitor import evidence_graph
 from uwcql.trainer.detector.scratch import by_columns
 from uwcql.trainer.exporting import recalibrating as calibrating
+from uwcql.trainer.graphs.composing import as_model
 
 STORED = ROOT / "tests/stored/version-1"
 
@@ -170,12 +172,13 @@ def test_what_leads_to_a_fall_is_left_out_of_the_means():
 def test_evidence_in_pieces_is_what_the_graph_gathers_step_by_step(starts, rows, seed):
     rng, starts = np.random.default_rng(seed), np.array([True, *starts])
     scores, means = rng.normal(0, 5, (len(starts), 3)).astype("f4"), rng.random(7, "f4")
-    session, stepped = open_session(evidence_model(means, np.ones(7)).SerializeToString()), []
+    layout = MemoryLayout(ModelCard(observation_size=1, action_size=1))
+    session, stepped = open_session(as_model(evidence_graph(layout, means, np.ones(7))).SerializeToString()), []
     for row, is_start in zip(scores[:, None], starts, strict=True):
         previous = np.zeros((1, 7), "f4") if is_start else stepped[-1]
         inputs = {"surprise": row[:, :2], "remembered_novelty": row[:, 2:], "previous_evidence": previous}
         stepped += session.run(None, inputs)
-    evidence = Evidence(means)
+    evidence = Evidence(layout, means)
     pieces = [evidence.running(scores[at : at + rows], starts[at : at + rows]) for at in range(0, len(starts), rows)]
     assert_allclose(np.concatenate(pieces), np.concatenate(stepped), atol=1e-6)
 

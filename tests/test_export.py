@@ -1,7 +1,10 @@
+import errno
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import onnx
 import onnxruntime
@@ -14,10 +17,13 @@ from hypothesis.extra.numpy import arrays
 from numpy.testing import assert_allclose
 
 from uwcql.protos.errors import UwcqlError
+from uwcql.protos.policy_file import sealed
 from uwcql.serving import LocalPolicy
 from uwcql.trainer import calibrate, export, train
 from uwcql.trainer.exporting import from_run as exporting
+from uwcql.trainer.inspection import run_report
 from uwcql.trainer.networks.critics import Critics
+from uwcql.trainer.runs.folder import DYNAMICS, LAST_EXPORT, RunFolder
 
 
 @pytest.fixture(scope="module")
@@ -35,13 +41,41 @@ def test_the_file_works_alone_in_a_default_session(session, point_policy):
     outputs = session.run(None, {"observation": np.float32([[850, 7], [1150, 7], [1000, 7]])})
     named = {tensor.name: output for tensor, output in zip(session.get_outputs(), outputs, strict=True)}
     assert list(named)[:5] == ["action", "q_value", "q_variance", "novelty", "uncertainty"]
-    assert {name: len(output) for name, output in list(named.items())[5:]} == dict.fromkeys(
-        ["surprise", "episode_uncertainty", "level", "evidence"], 0
-    )
+    assert {name: len(output) for name, output in list(named.items())[5:]} == {
+        "surprise": 0,
+        "episode_uncertainty": 0,
+        "level": 0,
+        "evidence": 0,
+        "next_memory": 3,
+    }
     assert [(output.shape, output.dtype) for output in outputs[:5]] == [((3, 1), "f4")] + [((3,), "f4")] * 4
     assert named["action"][0] > 80 > 20 > named["action"][1]
     assert (named["q_variance"] > 0).all()
     assert list(point_policy.parent.iterdir()) == [point_policy]
+
+
+def test_feeding_next_memory_back_gives_an_episodes_answers(session, policy):
+    observations, feed = np.float32([[850, 7], [890, 7], [1100, 7], [1070, 7]]), {}
+    with policy.episode() as episode:
+        steps = [episode.act(observation) for observation in observations]
+    evidence, uncertainties = np.zeros((1, 10)), []
+    for observation, step in zip(observations[:, None], steps, strict=True):
+        names = ["next_memory", "evidence", "episode_uncertainty"]
+        memory, gathered, uncertainty = session.run(names, {"observation": observation, **feed})
+        evidence, feed = gathered if feed else evidence, {"memory": memory}
+        assert_allclose(memory, np.hstack([observation, [step.action], evidence]), rtol=1e-5)
+        uncertainties += uncertainty.tolist()
+    assert evidence.max() > 1  # the jump
+    assert_allclose(uncertainties, [step.uncertainty for step in steps[1:]], rtol=1e-4)
+
+
+def test_calibrating_gives_a_stored_file_a_next_memory_and_leaves_one_monitor():
+    stored = ROOT / "tests/stored/version-1"
+    once = calibrate(stored / "policy.onnx", stored / "recording", "once.onnx")
+    assert calibrate(once, stored / "recording", "twice.onnx").read_bytes() == once.read_bytes()
+    onnx.checker.check_model(once, full_check=True)
+    action, memory = onnxruntime.InferenceSession(once).run(["action", "next_memory"], {"observation": [[850, 7]]})
+    assert memory.tolist() == [[850, 7, action.item(), *[0] * 10]]
 
 
 def test_the_card_is_in_the_file_and_local_paths_are_not(session, point_policy, point_file):
@@ -94,6 +128,32 @@ def test_a_single_transition_exports():
     assert (step.action, step.uncertainty) == (one["actions"][0], 1)
 
 
+def test_a_run_on_a_full_disk_exports_without_keeping_anything(point_run, point_policy, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    run = shutil.copytree(point_run, "run", ignore=shutil.ignore_patterns(DYNAMICS, LAST_EXPORT))
+    monkeypatch.setattr(RunFolder, "_write", refuse)
+    assert export(run).read_bytes() == point_policy.read_bytes()
+    assert not Path(run, DYNAMICS).exists()
+
+
+def test_report_takes_the_last_export_unless_it_is_of_another_environment_or_step(point_run, point_policy, monkeypatch):
+    run, exported = Path(shutil.copytree(point_run, "run")), []
+    assert (run / LAST_EXPORT).read_bytes() == point_policy.read_bytes()
+    monkeypatch.setattr(run_report, "export", lambda *_, env: exported.append(env) or point_policy)
+    monkeypatch.setattr(run_report, "write_report", lambda *_: None)
+    monkeypatch.setitem(gym.registry, "Point-v1", replace(gym.spec("Point-v0"), id="Point-v1"))
+    for env in (None, "Point-v0", "Point-v1"):
+        run_report.report_run(run, Path("report.html"), episodes=1, env=env)
+    assert exported == ["Point-v1"]
+    for old, new in ((b'"steps": 1500', b'"steps": 1400'), (b"own rollouts", b"own  dataset"), (b"Tanh", b"Nope")):
+        assert old in point_policy.read_bytes()
+        (run / LAST_EXPORT).write_bytes(sealed(point_policy.read_bytes().replace(old, new)))
+        run_report.report_run(run, Path("report.html"), episodes=1)
+    assert exported == ["Point-v1", None, None, None]
+
+
 def test_a_file_without_variance_is_not_written(point_run, monkeypatch):
     Path("policy.onnx").write_text("the old one")
     monkeypatch.setattr(Critics, "draw_masks", lambda critics, samples, *_: torch.ones(2, 2, samples, critics.width))
@@ -102,16 +162,20 @@ def test_a_file_without_variance_is_not_written(point_run, monkeypatch):
     assert [path.read_text() for path in Path().iterdir()] == ["the old one"]
 
 
-def test_a_file_that_differs_from_torch_is_not_written(point_run, monkeypatch):
-    convert = exporting.trace_policy
+@pytest.mark.parametrize(
+    ("part", "weight", "output"),
+    [("actor", "actor.output.bias", "action"), ("detector", "novelty.layer.weight", "novelty")],
+)
+def test_a_file_that_differs_from_torch_is_not_written(point_run, monkeypatch, part, weight, output):
+    trace = exporting.trace_parts
 
-    def convert_then_drift(policy, card):
-        model = onnx.load_from_string(convert(policy, card).SerializeToString())
-        policy.actor.output.bias += 0.1
-        return model
+    def trace_then_drift(parts, card):
+        graphs = trace(parts, card)
+        parts[part].get_parameter(weight).mul_(1.1).add_(0.1)
+        return graphs
 
-    monkeypatch.setattr(exporting, "trace_policy", convert_then_drift)
-    with pytest.raises(UwcqlError, match="differs from torch"):
+    monkeypatch.setattr(exporting, "trace_parts", trace_then_drift)
+    with pytest.raises(UwcqlError, match=f"{output} differs from torch"):
         export(point_run)
     assert not Path("policy.onnx").exists()
 

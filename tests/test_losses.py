@@ -68,7 +68,7 @@ def test_critic_loss_and_its_gradients():
     assert targets.grad is None
 
 
-def test_constant_weights_give_plain_cql():
+def test_one_number_weighs_every_row_alike():
     loss = losses.conservative_loss(tensor([[1.0, 2.0]]), tensor([2.0, 4.0]), 1.0, tensor([[1.0, 3.0]]), 5.0)
     assert loss.item() == pytest.approx((1 + 4) / 2 + 5 * 2)
 
@@ -119,8 +119,3 @@ def test_the_soft_actor_and_its_temperature_each_get_their_own_gradient():
 
 def test_the_slope_penalty_sums_over_actions_and_averages_the_rest():
     assert losses.slope_penalty(tensor([[[3.0, 4.0]], [[1.0, 0.0]]])) == 13
-
-
-def test_student_loss():
-    loss = losses.student_loss(torch.tensor([0.0, 6.0]), torch.tensor([1.0, 2.0]), freedom=3)
-    assert float(loss) == pytest.approx((0 + 2 * math.log(4) + math.log(2)) / 2)

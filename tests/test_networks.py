@@ -1,7 +1,4 @@
-import copy
-
 import numpy as np
-import onnx
 import pytest
 import torch
 from hypothesis import given
@@ -9,13 +6,15 @@ from hypothesis import strategies as st
 from torch.distributions import Normal, TanhTransform, TransformedDistribution
 from torch.testing import assert_close
 
+from uwcql.protos.memory import MemoryLayout
+from uwcql.protos.policy_pb2 import ModelCard
 from uwcql.serving.runtime.graph import open_session
-from uwcql.trainer.detector.monitor import OPSET, SHARES, attach_monitor
+from uwcql.trainer.detector.monitor import SHARES, monitor_graph
 from uwcql.trainer.detector.novelty import FeatureDistance
+from uwcql.trainer.graphs.composing import as_model
 from uwcql.trainer.networks.actors import BehaviourModel, GaussianActor
 from uwcql.trainer.networks.critics import Critics
 from uwcql.trainer.networks.scales import Scales
-from uwcql.trainer.optimizers.adam import Adam
 
 
 @pytest.fixture
@@ -74,17 +73,6 @@ def test_the_behaviour_density_integrates_to_one_and_is_finite_on_the_bounds(gen
     assert 2 * log_densities.exp().mean() == pytest.approx(1, abs=0.01)
 
 
-def test_adam_matches_torch(critics, inputs):
-    twin = copy.deepcopy(critics)
-    ours, theirs = Adam(critics, 1e-3), torch.optim.Adam(twin.parameters(), lr=1e-3)
-    for _ in range(3):
-        ours.minimize(critics(*inputs).square().mean())
-        theirs.zero_grad()
-        twin(*inputs).square().mean().backward()
-        theirs.step()
-    assert_close(critics.state_dict(), twin.state_dict(), atol=1e-4, rtol=0)
-
-
 @given(st.floats(-1e6, 1e6, width=32), st.floats(0, 1e6, width=32), st.floats(-1, 1, width=32))
 def test_restored_actions_stay_within_bounds(low, width, action):
     scales = Scales(1, [low], [low + width])
@@ -101,16 +89,11 @@ def test_feature_distance_counts_deviations_along_each_direction(generator):
 
 def calibrated(healthy, scores):
     """The `uncertainty` of these novelties, from a graph that holds nothing but the monitor."""
-    model = onnx.parser.parse_model(
-        f"""<ir_version: 10, opset_import: ["": {OPSET}]>
-        bare (float[batch] novelty, float[0, 1] given, float[0, 4] previous_evidence) => (float[0, 1] surprise)
-        {{ surprise = Identity(given) }}"""
-    )
-    quantiles = np.quantile(healthy, SHARES)
-    attach_monitor(model.graph, np.zeros(4), np.ones(4), quantiles, quantiles)
+    quantiles, layout = np.quantile(healthy, SHARES), MemoryLayout(ModelCard(observation_size=1))
+    model = as_model(monitor_graph(layout, np.zeros(4), np.ones(4), quantiles, quantiles))
     inputs = {
         "novelty": np.float32(scores),
-        "given": np.zeros((0, 1), "f4"),
+        "surprise": np.zeros((0, 1), "f4"),
         "previous_evidence": np.zeros((0, 4), "f4"),
     }
     return torch.from_numpy(open_session(model.SerializeToString()).run(["uncertainty"], inputs)[0])

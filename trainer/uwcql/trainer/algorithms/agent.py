@@ -96,7 +96,7 @@ class Agent(nn.Module):
     def sample_actions(
         self, observations: Tensor, generator: torch.Generator, count: int = 1, target: bool = False
     ) -> tuple[Tensor, Tensor]:
-        """`GaussianActor.sample`, for the algorithms that have such an actor."""
+        """Draws from the actor or its target, which must be a `GaussianActor`. See its `sample`."""
         actor = self.target_actor if target else self.actor
         assert isinstance(actor, GaussianActor)
         return actor.sample(observations, count, generator)

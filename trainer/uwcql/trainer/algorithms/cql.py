@@ -12,6 +12,7 @@ from uwcql.trainer.networks.actors import GaussianActor
 
 
 def critic_loss(agent: Agent, batch: Batch, generator: Generator) -> tuple[Tensor, Metrics]:
+    """The squared Bellman error, plus `conservative_weight` times the penalty on actions outside the data."""
     with torch.no_grad():
         next_actions = agent.sample_actions(batch.next_observations, generator)[0].squeeze(1)
         next_values = agent.target_critics(batch.next_observations, next_actions)
@@ -27,7 +28,10 @@ def actor_loss(agent: Agent, batch: Batch, generator: Generator) -> tuple[Tensor
 
 @torch.no_grad()
 def proposals(agent: Agent, batch: Batch, generator: Generator) -> tuple[Tensor, Tensor]:
-    """Actions from uniform, π(s) and π(s') in equal numbers, and the log density of each under its own source."""
+    """Actions for the penalty, from uniform, π(s) and π(s') in equal numbers.
+
+    Gives them as (rows, count, action size), and the log density of each under its own source, as (rows, count).
+    """
     states = torch.cat([batch.observations, batch.next_observations])
     actions, log_densities = agent.sample_actions(states, generator, agent.config.sampled_actions)
     here, ahead = actions.chunk(2)

@@ -14,10 +14,12 @@ from uwcql.trainer.networks.critics import Critics
 
 
 def behaviour_loss(agent: Agent, batch: Batch, _: Generator) -> tuple[Tensor, Metrics]:
+    """The negative log likelihood of the logged actions."""
     return -_log_density(agent, batch.observations, batch.actions).mean(), {}
 
 
 def critic_loss(agent: Agent, batch: Batch, generator: Generator) -> tuple[Tensor, Metrics]:
+    """The squared Bellman error, plus a penalty on the offset's slope at the policy's actions."""
     config, critics = agent.config, agent.critics
     with torch.no_grad():
         states = torch.cat([batch.observations, batch.next_observations])

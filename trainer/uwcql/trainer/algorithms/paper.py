@@ -14,6 +14,7 @@ from uwcql.trainer.settings.config import TrainConfig
 
 
 def critic_loss(agent: Agent, batch: Batch, generator: Generator) -> tuple[Tensor, Metrics]:
+    """CQL's loss, with `β / Var(s', a')` on each Bellman error and `Var(s, a)` in place of its fixed weight."""
     config = agent.config
     with torch.no_grad():
         next_actions = agent.sample_actions(batch.next_observations, generator, target=True)[0].squeeze(1)
@@ -28,6 +29,7 @@ def critic_loss(agent: Agent, batch: Batch, generator: Generator) -> tuple[Tenso
 
 
 def _variance(critics: Critics, states: Tensor, actions: Tensor, config: TrainConfig, generator: Generator) -> Tensor:
+    """The variance of Q over the ensemble, or else under fresh dropout masks, as (rows,)."""
     if config.ensemble_size:
         variance: Tensor = critics(states, actions).var(0, correction=0)
         return variance

@@ -11,9 +11,14 @@ from uwcql.trainer.networks.critics import Critics
 def values_and_gaps(
     critics: Critics, batch: Batch, samples: Tensor, log_densities: Tensor, generator: Generator
 ) -> tuple[Tensor, Tensor]:
-    """Q of the data's actions, and how far a rival's Q lies above it. A gap has the penalty's expected gradient.
+    """Q of the logged actions, as (critics, rows), and how far a rival's Q lies above it, as (critics, penalized rows).
 
-    The rivals come from `samples` (rows, count, action), which may cover only the batch's first rows.
+    Each critic draws a row's rival from its samples, by their share of the logsumexp. So a gap is not the penalty's
+    value, but on average it has the penalty's gradient.
+
+    Args:
+        samples: (penalized rows, count, action size), actions to try in the batch's first rows.
+        log_densities: (penalized rows, count), of the distribution that they were drawn from.
     """
     rows, penalized = len(batch.actions), len(samples)
     states = batch.observations[:penalized]

@@ -11,6 +11,7 @@ from uwcql.trainer.settings.config import TrainConfig
 
 
 def critic_loss(agent: Agent, batch: Batch, generator: Generator) -> tuple[Tensor, Metrics]:
+    """TD3's squared Bellman error."""
     next_actions = smoothed(agent.target_actor(batch.next_observations), agent.config, generator)
     next_values = agent.target_critics(batch.next_observations, next_actions)
     values = agent.critics(batch.observations, batch.actions)
@@ -19,13 +20,14 @@ def critic_loss(agent: Agent, batch: Batch, generator: Generator) -> tuple[Tenso
 
 
 def actor_loss(agent: Agent, batch: Batch, _: Generator) -> tuple[Tensor, Metrics]:
+    """Climb the first critic, while staying near the logged actions."""
     actions = agent.actor(batch.observations)
     first_values = agent.critics(batch.observations, actions)[0]
     return losses.anchored_actor_loss(first_values, actions, batch.actions, agent.config.cloning_weight), {}
 
 
 def smoothed(actions: Tensor, config: TrainConfig, generator: Generator) -> Tensor:
-    """With TD3's clipped noise, so that a target cannot lean on a narrow peak of the critic."""
+    """`actions` plus TD3's clipped noise, so that a target cannot lean on a narrow peak of the critic."""
     noise = torch.empty_like(actions).normal_(0, config.target_noise, generator=generator)
     return noise.clamp_(-config.target_noise_clip, config.target_noise_clip).add_(actions).clamp_(-1, 1)
 

@@ -14,6 +14,7 @@ from uwcql.trainer.settings.config import TrainConfig
 
 
 def critic_loss(agent: Agent, batch: Batch, generator: Generator) -> tuple[Tensor, Metrics]:
+    """CQL's loss, with each row's two terms weighted by the target critics' variance."""
     config = agent.config
     rows = len(batch.actions)
     # The penalty is the costly term, so it is estimated on the first rows alone, which are as random as any.
@@ -39,18 +40,20 @@ def critic_loss(agent: Agent, batch: Batch, generator: Generator) -> tuple[Tenso
 
 
 def actor_loss(agent: Agent, batch: Batch, _: Generator) -> tuple[Tensor, Metrics]:
+    """Clone the logged actions, each moved a little towards a higher Q."""
     config = agent.config
     actions = agent.actor(batch.observations)
     probes = actions.detach().requires_grad_()
     values = agent.critics(batch.observations, probes).amin(0)
     (slopes,) = torch.autograd.grad(values.sum(), probes)
     nudges = losses.nudges(values.detach(), slopes, config.nudge_size, config.nudge_urgency, config.nudge_limit)
-    # An opening is a narrow path that the data walks once an episode. Off it, nothing shows the way back.
+    # An episode's first steps are nudged least: the data shows only a narrow path there, and no way back onto it.
     nudges *= (1 - batch.openings).square().unsqueeze(1)
     return losses.cloning_loss(actions, batch.actions + nudges), {}
 
 
 def _with_variance(agent: Agent, states: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+    """The target critics' Q, as (critics, rows), and its variance over the ensemble or under dropout, as (rows,)."""
     if agent.config.ensemble_size:
         values = agent.target_critics(states, actions)
         return values, values.var(0, correction=0)
@@ -59,7 +62,10 @@ def _with_variance(agent: Agent, states: Tensor, actions: Tensor) -> tuple[Tenso
 
 
 def _proposals(own_actions: Tensor, config: TrainConfig, generator: Generator) -> tuple[Tensor, Tensor]:
-    """Actions from uniform and from near the policy's in equal numbers, and their log density under that mixture."""
+    """Actions for the penalty, from uniform and from near `own_actions` (rows, action size) in equal numbers.
+
+    Gives them as (rows, count, action size), and their log densities under that mixture, as (rows, count).
+    """
     rows, size = own_actions.shape
     centres = own_actions.unsqueeze(1)
     uniform = centres.new_empty(rows, config.sampled_actions, size).uniform_(-1, 1, generator=generator)

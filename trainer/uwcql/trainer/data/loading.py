@@ -67,7 +67,7 @@ def load_and_report(source: Source, env_id: str | None, columns: Columns | None)
 
 
 def load_unfiltered(source: Source, env_id: str | None, columns: Columns | None) -> Dataset:
-    """With its sentinels and rows of totals."""
+    """A dataset with its sentinels and its rows of totals left in, as runs of the first release were trained on it."""
     place = _locate(source)
     with _reading(source):
         return _read(place, env_id, columns, keep_totals=True).transitions()
@@ -118,6 +118,7 @@ def _read_format(place: Any, env_id: str | None, columns: dict[str, list[str]], 
 
 
 def _locate(source: Source) -> Source:
+    """The file or folder that a name stands for, collected or downloaded first if need be. Other sources pass."""
     if not isinstance(source, str | Path):
         return source
     path = Path(source).expanduser()
@@ -173,7 +174,7 @@ def describe(dataset: Dataset, env_id: str | None = None, references: tuple[floa
 
 
 def load_for_policy(source: Source, card: ModelCard, columns: Columns | None = None) -> Dataset:
-    """A table is read with the policy's own columns, in its order, unless `columns` says otherwise."""
+    """A dataset that fits the policy. A table is read by the policy's own column names, unless `columns` differ."""
     dataset = load_dataset(source, card.environment.id or None, policy_columns(source, card, columns))
     sizes = dataset.observations.shape[1], dataset.actions.shape[1]
     if sizes != (card.observation_size, card.action_size):
@@ -196,7 +197,10 @@ def load_for_policy(source: Source, card: ModelCard, columns: Columns | None = N
 
 
 def policy_columns(source: Source, card: ModelCard, columns: Columns | None = None) -> Columns | None:
-    """The card's names one by one, since patterns would take their order from the table."""
+    """The `columns` that read `source` as the policy's own data was read, with the given ones over them.
+
+    They name the card's columns one by one, since a pattern would take its order from the table.
+    """
     trained = {role: names.split("\n") for role, names in card.columns.items()}
     if not (tables.is_table(source) and card.action_names):
         # Trust goes by name, so it carries over only between data that have no names of their own.
@@ -208,7 +212,7 @@ def policy_columns(source: Source, card: ModelCard, columns: Columns | None = No
 
 
 def _served_bounds(actions: Floats, declared: tuple[Floats, Floats] | None) -> tuple[Floats, Floats]:
-    """The declared bounds where there are any, and the data's extremes elsewhere."""
+    """The lowest and highest action to serve: the declared bounds where there are any, and else the data's extremes."""
     low, high = actions.min(axis=0), actions.max(axis=0)
     if declared is None:
         return low, high

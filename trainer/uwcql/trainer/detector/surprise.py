@@ -19,5 +19,5 @@ class Surprise(nn.Module):
 
         The errors of the actions show weak motors and added mass sooner than those of the observations do.
         """
-        errors, deviations = self.dynamics.errors(observations, actions, next_observations)
-        return errors / (deviations + DEVIATION_FLOOR)
+        missed = self.dynamics.errors(observations, actions, next_observations)
+        return missed.errors / missed.deviations(DEVIATION_FLOOR)

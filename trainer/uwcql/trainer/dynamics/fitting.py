@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from uwcql.trainer.data.dataset import ROUNDING
-from uwcql.trainer.dynamics.model import LEAST_DEVIATION, Correction, DynamicsModel, Predictor, step_variables
+from uwcql.trainer.dynamics.model import Correction, DynamicsModel, Predictor, step_variables
 from uwcql.trainer.hardware.cpu import cpu_precision, keep_freed_memory
 from uwcql.trainer.optimizers.soap import Soap
 
@@ -70,9 +70,9 @@ def _fit_correction(variables: Tensor, whitening: Tensor, targets: Tensor, steps
     steps = min(steps, WARM_UP_STEPS + MAX_PASSES * len(inputs) // BATCH_SIZE)
     for step in range(steps):
         rows = torch.randint(len(inputs), (BATCH_SIZE,), generator=generator)
-        errors, deviations = network(inputs.index_select(0, rows), targets.index_select(0, rows))
+        missed = network(inputs.index_select(0, rows), targets.index_select(0, rows))
         rate = LEARNING_RATE * min(1, (step + 1) / WARM_UP_STEPS) * (1 - step / steps)
-        optimizer.minimize(student_loss(errors, deviations + LEAST_DEVIATION, FREEDOM), rate)
+        optimizer.minimize(student_loss(missed.errors, missed.deviations(), FREEDOM), rate)
     # With the whitening folded into its first layer, the network takes the variables themselves.
     first = network.layers[0]
     first.weight = nn.Parameter((whitening @ first.get_parameter("weight").detach()[0]).unsqueeze(0))

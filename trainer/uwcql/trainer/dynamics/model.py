@@ -24,13 +24,14 @@ class Prediction(NamedTuple):
 
 
 class Errors(NamedTuple):
-    """What happened less what was expected, and how large that usually is before any floor, both (rows, size).
-
-    Their unit is the deviation of what a linear fit leaves unexplained.
-    """
+    """What happened less what was expected, as (rows, size), in deviations of what a linear fit leaves unexplained."""
 
     errors: Tensor
-    deviations: Tensor
+    spreads: Tensor
+
+    def deviations(self, floor: float = LEAST_DEVIATION) -> Tensor:
+        """How large the model expects each error to be, in the same units. It is above `floor`."""
+        return functional.softplus(self.spreads) + floor
 
 
 def step_variables(observations: Tensor, actions: Tensor, next_observations: Tensor) -> Tensor:
@@ -49,8 +50,8 @@ class Correction(nn.Module):
         """From inputs (rows, inputs) and the linear fit's errors (rows, outputs) to the errors that are left."""
         for depth, layer in enumerate(self.layers):
             values = layer(functional.silu(values) if depth else values)
-        expected, spread = values.float().chunk(2, dim=1)
-        return Errors(linear_errors - expected, functional.softplus(spread))
+        expected, spreads = values.float().chunk(2, dim=1)
+        return Errors(linear_errors - expected, spreads)
 
 
 class Predictor(nn.Module):
@@ -110,9 +111,9 @@ class DynamicsModel(nn.Module):
 
     def _predict(self, predictor: Predictor, guess: Tensor, *step: Tensor) -> Prediction:
         """`step` has `guess` in place of what is to be predicted. Any guess, less its error, is the prediction."""
-        errors, deviations = predictor(self._standardized(*step))
+        missed = predictor(self._standardized(*step))
         units = self.scale[predictor.hidden] / predictor.linear_errors[predictor.hidden].diagonal()
-        return Prediction(guess - errors * units, (deviations + LEAST_DEVIATION) * units)
+        return Prediction(guess - missed.errors * units, missed.deviations() * units)
 
     def _standardized(self, *step: Tensor) -> Tensor:
         return ((step_variables(*step) - self.mean) / self.scale).clamp(-INPUT_LIMIT, INPUT_LIMIT)

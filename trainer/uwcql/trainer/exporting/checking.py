@@ -1,15 +1,18 @@
 """What an exported file must show, in a default onnxruntime session, before it is kept."""
 
+from collections.abc import Collection
+
 import numpy as np
 import onnxruntime
 import torch
 from torch import Tensor
 
-from uwcql.client.policy import Q_OUTPUTS
 from uwcql.protos.errors import UwcqlError
 from uwcql.protos.memory import MemoryLayout
+from uwcql.protos.policy_pb2 import ModelCard
 from uwcql.protos.tensors import Floats
-from uwcql.trainer.exporting.parts import ActorPart, Parts
+from uwcql.trainer.exporting.parts import ActorPart
+from uwcql.trainer.graphs.tracing import Part
 from uwcql.trainer.networks.scales import Scales
 from uwcql.trainer.runs.kept_data import KeptData
 
@@ -20,11 +23,11 @@ TOLERANCE = 1e-3
 SURPRISE_UNIT = 0.1 / TOLERANCE
 
 
-def check_policy(content: bytes, parts: Parts, data: KeptData, layout: MemoryLayout) -> None:
+def check_policy(content: bytes, parts: Collection[Part], data: KeptData, card: ModelCard, scales: Scales) -> None:
     """Raise unless the file matches torch, with and without its optional inputs, and shows variance."""
-    session, scales = _default_session(content), parts.actor.scales
+    session, layout = _default_session(content), MemoryLayout(card)
     names = [output.name for output in session.get_outputs()]
-    has_dropout = bool(parts.critic and parts.critic.dropout_samples)
+    has_dropout = card.uncertainty.dropout_samples > 0
     units = {
         "action": _action_unit(scales),
         "surprise": SURPRISE_UNIT,
@@ -37,20 +40,21 @@ def check_policy(content: bytes, parts: Parts, data: KeptData, layout: MemoryLay
         options = {"proposed_action": actions.numpy(), "memory": layout.join(before.numpy(), actions.numpy())}
         for given in ({}, options):
             served = dict(zip(names, session.run(names, {"observation": after.numpy(), **given}), strict=True))
-            scored, remembered = (actions, size) if given else (torch.from_numpy(served["action"]), 0)
-            for name, expected in _in_torch(parts, after, scored, before[:remembered], actions[:remembered]).items():
-                _compare(name, served[name], expected, units.get(name, 1), size)
+            remembered = size if given else 0
+            inputs = {
+                "observation": after,
+                "scored_action": actions if given else torch.from_numpy(served["action"]),
+                "last_observation": before[:remembered],
+                "last_action": actions[:remembered],
+            }
+            for part in parts:
+                for name, expected in part.run(inputs).items():
+                    _compare(name, served[name], expected, units.get(name, 1), size)
             next_memory = layout.join(after.numpy(), served["action"], served["evidence"] if given else 0)
             if not np.array_equal(served["next_memory"], next_memory):
                 raise UwcqlError(f"Export failed its check: next_memory is wrong at batch size {size}.")
             if has_dropout and not (served["q_variance"] > 0).all():
                 raise UwcqlError(f"Export failed its check: q_variance is zero at batch size {size}.")
-
-
-def _in_torch(parts: Parts, observations: Tensor, scored_actions: Tensor, *last_step: Tensor) -> dict[str, Tensor]:
-    novelty, surprise = parts.detector(observations, scored_actions, *last_step)
-    q_outputs = dict(zip(Q_OUTPUTS, parts.critic(observations, scored_actions), strict=True)) if parts.critic else {}
-    return {"action": parts.actor(observations), **q_outputs, "novelty": novelty, "surprise": surprise}
 
 
 def check_actor(content: bytes, actor: ActorPart, data: KeptData) -> None:

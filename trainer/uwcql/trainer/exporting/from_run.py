@@ -9,7 +9,6 @@ from uwcql.client.policy import Q_OUTPUTS
 from uwcql.evaluator.evaluation import can_run, environment_for
 from uwcql.protos.card import ACTOR_METADATA_KEY, POLICY_FORMAT_VERSION
 from uwcql.protos.errors import UwcqlError
-from uwcql.protos.memory import MemoryLayout
 from uwcql.protos.policy_pb2 import ModelCard, UncertaintySummary
 from uwcql.support import defaults
 from uwcql.support.atomic_files import check_suffix, staged
@@ -21,9 +20,10 @@ from uwcql.trainer.detector.own_episodes import OwnEpisodes
 from uwcql.trainer.detector.surprise import Surprise
 from uwcql.trainer.dynamics.model import DynamicsModel
 from uwcql.trainer.exporting.checking import check_actor, check_policy
-from uwcql.trainer.exporting.parts import ActorPart, CriticPart, DetectorPart, Parts
-from uwcql.trainer.exporting.policy_graph import actor_graph, calibrated, compose, critic_graph, detector_graph
+from uwcql.trainer.exporting.parts import ActorPart, CriticPart, DetectorPart
+from uwcql.trainer.exporting.policy_graph import calibrated, compose, trace_parts
 from uwcql.trainer.exporting.writing import file_content, keep_aside
+from uwcql.trainer.graphs.tracing import Part
 from uwcql.trainer.hardware.cpu import using_threads
 from uwcql.trainer.runs.folder import LAST_EXPORT, RunFolder
 from uwcql.trainer.runs.kept_data import KeptData
@@ -77,7 +77,7 @@ def export(
 
 def _actor_file(agent: Agent, card: ModelCard, data: KeptData) -> bytes:
     actor = ActorPart(agent)
-    content = file_content(actor_graph(actor, card), card, ACTOR_METADATA_KEY)
+    content = file_content(trace_parts({"actor": actor}, card)["actor"], card, ACTOR_METADATA_KEY)
     check_actor(content, actor, data)
     return content
 
@@ -85,9 +85,9 @@ def _actor_file(agent: Agent, card: ModelCard, data: KeptData) -> bytes:
 def _policy_file(run: RunFolder, agent: Agent, card: ModelCard, data: KeptData, scratch: Path) -> bytes:
     dynamics, healthy, calibrated_on = _dynamics_and_healthy_episodes(run, agent, card, data)
     novelty = Novelty(agent.scales, agent.feature_layer(), data.observations, data.actions)
-    actor, critic, detector = parts = Parts(
-        ActorPart(agent), CriticPart(agent) if agent.has_critics else None, DetectorPart(novelty, Surprise(dynamics))
-    )
+    parts: dict[str, Part] = {"actor": ActorPart(agent), "detector": DetectorPart(novelty, Surprise(dynamics))}
+    if critic := CriticPart(agent) if agent.has_critics else None:
+        parts["critic"] = critic
     card.absent_outputs[:] = () if critic else Q_OUTPUTS
     card.observation_deviations[:] = agent.scales.observation_scale.tolist()
     features = "a critic" if critic else "a network with random weights"
@@ -98,10 +98,9 @@ def _policy_file(run: RunFolder, agent: Agent, card: ModelCard, data: KeptData, 
             ensemble_size=agent.config.ensemble_size,
         )
     )
-    graphs = actor_graph(actor, card), critic_graph(critic, card) if critic else None, detector_graph(detector, card)
-    uncalibrated = file_content(compose(*graphs, card), card)
+    uncalibrated = file_content(compose(card, **trace_parts(parts, card)), card)
     content = calibrated(uncalibrated, "the policy", DatasetSteps(healthy), calibrated_on, scratch)
-    check_policy(content, parts, data, MemoryLayout(card))
+    check_policy(content, parts.values(), data, card, agent.scales)
     return content
 
 

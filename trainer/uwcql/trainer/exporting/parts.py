@@ -1,20 +1,22 @@
 """The three networks of a policy file, as torch modules. Each becomes a graph, and works in the environment's units.
 
-They share no tensor, so any of them can be left out, or come from elsewhere.
+None reads another's hidden layers, so one can be left out, or come from elsewhere.
 """
 
-from typing import NamedTuple
-
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
+from uwcql.client.policy import Q_OUTPUTS
 from uwcql.trainer.algorithms.agent import Agent
 from uwcql.trainer.detector.novelty import Novelty
 from uwcql.trainer.detector.surprise import Surprise
+from uwcql.trainer.graphs.tracing import Part
 
 
-class ActorPart(nn.Module):
+class ActorPart(Part):
+    inputs, outputs = ("observation",), ("action",)
+
     def __init__(self, agent: Agent) -> None:
         super().__init__()
         self.scales, self.actor = agent.scales, agent.actor
@@ -24,7 +26,8 @@ class ActorPart(nn.Module):
         return self.scales.restore_actions(self.actor(self.scales.normalize_observations(observation)))
 
 
-class CriticPart(nn.Module):
+class CriticPart(Part):
+    inputs, outputs = ("observation", "scored_action"), Q_OUTPUTS
     masks: Tensor
 
     def __init__(self, agent: Agent) -> None:
@@ -51,7 +54,9 @@ class CriticPart(nn.Module):
         return value, plain.var(0, correction=0)
 
 
-class DetectorPart(nn.Module):
+class DetectorPart(Part):
+    inputs, outputs = ("observation", "scored_action", "last_observation", "last_action"), ("novelty", "surprise")
+
     def __init__(self, novelty: Novelty, surprise: Surprise) -> None:
         super().__init__()
         self.novelty, self.surprise = novelty, surprise
@@ -65,9 +70,3 @@ class DetectorPart(nn.Module):
         """
         surprise = self.surprise(last_observation, last_action, observation[: last_observation.shape[0]])
         return self.novelty(observation, scored_action), surprise
-
-
-class Parts(NamedTuple):
-    actor: ActorPart
-    critic: CriticPart | None
-    detector: DetectorPart

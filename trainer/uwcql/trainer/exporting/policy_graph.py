@@ -7,22 +7,22 @@ memory ─▶ recall ─▶ last_observation, last_action ───────�
                                                          next_memory ◀─ remember ◀─ evidence, uncertainty, level
 """
 
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 import onnx
 
-from uwcql.client.policy import OUTPUTS, Q_OUTPUTS
+from uwcql.client.policy import OUTPUTS
 from uwcql.protos.memory import MemoryLayout
 from uwcql.protos.policy_pb2 import ModelCard
 from uwcql.serving.runtime.graph import PolicyGraph
 from uwcql.trainer.data.steps import Steps
 from uwcql.trainer.detector.calibration import fit_calibration
-from uwcql.trainer.exporting.parts import ActorPart, CriticPart, DetectorPart
 from uwcql.trainer.exporting.writing import file_content
 from uwcql.trainer.graphs.composing import attach, keep_outputs, share_equal_constants
 from uwcql.trainer.graphs.text import graph_from_text
-from uwcql.trainer.graphs.tracing import trace
+from uwcql.trainer.graphs.tracing import Part, trace
 
 FILE_OUTPUTS = (*OUTPUTS, "surprise", "episode_uncertainty", "level", "evidence", "next_memory")
 
@@ -42,24 +42,18 @@ _REMEMBER = """
 """
 
 
-def actor_graph(actor: ActorPart, card: ModelCard) -> onnx.GraphProto:
-    return trace(actor, {"observation": ("batch", card.observation_size)}, ["action"])
-
-
-def critic_graph(critic: CriticPart, card: ModelCard) -> onnx.GraphProto:
-    return trace(critic, _scored_inputs(card), Q_OUTPUTS)
-
-
-def detector_graph(detector: DetectorPart, card: ModelCard) -> onnx.GraphProto:
-    last_step = {
+def trace_parts(parts: Mapping[str, Part], card: ModelCard) -> dict[str, onnx.GraphProto]:
+    shapes = {
+        "observation": ("batch", card.observation_size),
+        "scored_action": ("batch", card.action_size),
         "last_observation": ("remembered", card.observation_size),
         "last_action": ("remembered", card.action_size),
     }
-    return trace(detector, _scored_inputs(card) | last_step, ["novelty", "surprise"])
+    return trace(parts, shapes)
 
 
 def compose(
-    actor: onnx.GraphProto, critic: onnx.GraphProto | None, detector: onnx.GraphProto, card: ModelCard
+    card: ModelCard, actor: onnx.GraphProto, detector: onnx.GraphProto, critic: onnx.GraphProto | None = None
 ) -> onnx.GraphProto:
     """A policy's graph up to `novelty` and `surprise`. `calibrated` adds the rest."""
     layout, whole = MemoryLayout(card), onnx.GraphProto(name="policy")
@@ -89,10 +83,6 @@ def calibrated(content: bytes, source: object, steps: Steps, description: str, s
     card.calibration.CopyFrom(fitted.calibration)
     card.uncertainty.calibrated_on, card.uncertainty.calibration_rows = description, fitted.steps
     return file_content(graph, card)
-
-
-def _scored_inputs(card: ModelCard) -> dict[str, tuple[str, int]]:
-    return {"observation": ("batch", card.observation_size), "scored_action": ("batch", card.action_size)}
 
 
 def _choose(card: ModelCard) -> onnx.GraphProto:

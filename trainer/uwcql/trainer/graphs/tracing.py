@@ -2,38 +2,72 @@
 
 import logging
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import onnx
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from uwcql.trainer.graphs import OPSET
 
 
-def trace(module: nn.Module, inputs: Mapping[str, tuple[str, int]], outputs: Sequence[str]) -> onnx.GraphProto:
-    """`inputs` gives each argument of `module` its name, and then a name for its number of rows and its width."""
+class Part(nn.Module):
+    """A module that is to become a graph. These name the arguments of its `forward`, and what it returns."""
+
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+
+    def run(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Its outputs by name, from its inputs by name."""
+        results = self(*(tensors[name] for name in self.inputs))
+        return dict(zip(self.outputs, (results,) if len(self.outputs) == 1 else results, strict=True))
+
+
+def trace(parts: Mapping[str, Part], shapes: Mapping[str, tuple[str, int]]) -> dict[str, onnx.GraphProto]:
+    """A graph for each of `parts`. For each input, `shapes` has a name for its number of rows, and its width.
+
+    They go through the exporter side by side and are then cut apart, since each call costs it over half a second.
+    """
+    together = _SideBySide(parts.values())
+    inputs = [shapes[name] for name in together.inputs]
     # Each kind of rows has fewer in its example than the kind before, or the exporter would take them for one number.
-    example_rows = {rows: 2 + len(inputs) - index for index, (rows, _) in enumerate(inputs.values())}
+    example_rows = {rows: 2 + len(inputs) - index for index, (rows, _) in enumerate(inputs)}
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it warns that torchvision is absent
     with warnings.catch_warnings(action="ignore"):
         program = torch.onnx.export(
-            module.eval(),
-            tuple(torch.zeros(example_rows[rows], width) for rows, width in inputs.values()),
-            input_names=list(inputs),
-            output_names=list(outputs),
-            dynamic_shapes=tuple({0: rows} for rows, _ in inputs.values()),
+            together.eval(),
+            ([torch.zeros(example_rows[rows], width) for rows, width in inputs],),
+            input_names=together.inputs,
+            output_names=[name for part in parts.values() for name in part.outputs],
+            dynamic_shapes=([{0: rows} for rows, _ in inputs],),
             opset_version=OPSET,
             verbose=False,
         )
     assert program is not None
-    graph: onnx.GraphProto = program.model_proto.graph
+    extractor = onnx.utils.Extractor(program.model_proto)
+    models = {name: extractor.extract_model([*part.inputs], [*part.outputs]) for name, part in parts.items()}
+    return {name: _tidied(model.graph) for name, model in models.items()}
+
+
+class _SideBySide(nn.Module):
+    def __init__(self, parts: Iterable[Part]) -> None:
+        super().__init__()
+        self._parts = list(parts)
+        self.submodules = nn.ModuleList(self._parts)  # so that the exporter finds their weights
+        self.inputs = list(dict.fromkeys(name for part in self._parts for name in part.inputs))
+
+    def forward(self, inputs: list[Tensor]) -> list[Tensor]:
+        named = dict(zip(self.inputs, inputs, strict=True))
+        return [output for part in self._parts for output in part.run(named).values()]
+
+
+def _tidied(graph: onnx.GraphProto) -> onnx.GraphProto:
     _flatten_weights(graph)
     # The exporter's notes hold stack traces, with the paths of this machine.
-    parts: list[Any] = [graph, *graph.node, *graph.input, *graph.output, *graph.initializer]
-    for part in parts:
-        del part.metadata_props[:]
+    items: list[Any] = [graph, *graph.node, *graph.input, *graph.output, *graph.initializer]
+    for item in items:
+        del item.metadata_props[:]
     return graph
 
 

@@ -75,6 +75,12 @@ class BehaviourModel(_Perceptron):
 
 
 def squashed_log_density(unsquashed: Tensor, noise: Tensor, log_deviations: Tensor) -> Tensor:
-    """Of `tanh(unsquashed)`, where `unsquashed` lies `noise` deviations from a Gaussian's mean. Sums the last axis."""
+    """The log density of the action `tanh(unsquashed)` under a squashed Gaussian, as (...).
+
+    Args:
+        unsquashed: (..., action size), a draw from the Gaussian.
+        noise: (..., action size), how many deviations that lies from its mean.
+        log_deviations: (..., action size), the Gaussian's.
+    """
     log_slope = 2 * (math.log(2) - unsquashed - functional.softplus(-2 * unsquashed))  # log(1 - tanh²), stably
     return (-0.5 * noise.square() - log_deviations - log_slope - 0.5 * math.log(2 * math.pi)).sum(-1)

@@ -85,7 +85,7 @@ class Critics(nn.Module):
         return list(zip(observations.split(rows), actions.split(rows), strict=True))
 
     def _activate(self, products: Tensor) -> Tensor:
-        """It may overwrite `products`."""
+        """A hidden layer's outputs, from its products. It may overwrite `products`."""
         return (functional.layer_norm(products, (self.width,)) if self.layer_norm else products).relu_()
 
     def _value(self, hidden: Tensor) -> Tensor:

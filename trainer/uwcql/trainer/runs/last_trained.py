@@ -24,7 +24,7 @@ def note_trained(run: Path) -> None:
 
 
 def last_trained() -> dict[Path, float]:
-    """That run and when it was trained, or nothing."""
+    """The noted run with the time at which it was trained, or an empty dict."""
     try:
         note = json.loads(NOTE.read_bytes())
         return {Path(note["run"]): float(note["time"])}
@@ -33,7 +33,7 @@ def last_trained() -> dict[Path, float]:
 
 
 def is_of_a_sweep(run: Path) -> bool:
-    """A sweep trains many runs in no set order, so none of them is the one that was just trained."""
+    """Whether a sweep trained it. Those are trained in no set order, so none counts as the newest run."""
     return any(
         folder.name == defaults.RUNS_FOLDER and folder.with_name(defaults.SWEEP_MARKER).exists()
         for folder in run.resolve().parents

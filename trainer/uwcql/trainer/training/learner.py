@@ -23,7 +23,7 @@ class Parts(enum.Flag):
 
 
 class Learner(nn.Module):
-    """Its `state_dict` and the state of the random generator are enough to resume exactly."""
+    """An agent with its optimisers. Its `state_dict` and a generator's state are enough to resume exactly."""
 
     def __init__(self, config: TrainConfig, card: ModelCard) -> None:
         super().__init__()
@@ -40,7 +40,7 @@ class Learner(nn.Module):
             self._stages.insert(0, (Parts.BEHAVIOUR, agent.algorithm.behaviour_loss, self.behaviour_optimizer))
 
     def start_values_at(self, value: float) -> None:
-        """Spare the critics the thousands of updates that it takes to grow from 0 to the right size."""
+        """Make every Q about `value`, which spares the critics thousands of updates of growing from 0."""
         for critics in (self.agent.critics, self.agent.target_critics):
             nn.init.constant_(critics.output.bias, value)
 

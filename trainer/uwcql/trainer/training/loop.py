@@ -45,7 +45,7 @@ class TrainingLoop:
         self._agent = self._learner.agent
         self._agent.scales.fit(dataset, config.normalize_values)
         self._learner.to(config.device)
-        # Not the stream that drew the first weights.
+        # The seed is changed, so that batches do not repeat the numbers that drew the first weights.
         self._generator = torch.Generator(config.device).manual_seed(config.seed ^ 0x5EED)
         replay = Replay(dataset, self._agent.scales, config)
         if config.normalize_values and self._agent.has_critics:
@@ -110,14 +110,17 @@ class TrainingLoop:
         return metrics
 
     def _thread_choice(self) -> ThreadChoice | None:
-        """The count may follow the machine's load only if it changes no result, or a seed would not repeat."""
+        """What picks each update's number of threads, or None to keep the configured number.
+
+        The number may follow the machine's load only if it changes no result, or a seed would not repeat.
+        """
         most = self._config.threads
         if most == 1 or self._config.device != "cpu":
             return None
         alone, together = self._state_after_trial_update(1), self._state_after_trial_update(most)
         if all(map(torch.equal, alone, together)):
             return ThreadChoice(most)
-        # So it must stay fixed: at one, which never stalls, unless the user has asked for more than the default.
+        # Results differ, so the number stays fixed: at one, which never stalls, unless the user has asked for many.
         return ThreadChoice(most=1) if most <= MAX_AUTOMATIC_THREADS else None
 
     def _state_after_trial_update(self, threads: int) -> list[Tensor]:
