@@ -1,13 +1,21 @@
 import os
+
+# Idle threads of torch and of numpy's BLAS would spin on the core that another test needs. Both read this on import.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
+
+import gc
+import shutil
 import signal
 
 import pytest
-from helpers import QUICK, point_arrays, write_hdf5
+from filelock import FileLock
+from helpers import QUICK, ROOT, point_arrays, write_hdf5
 from hypothesis import settings
 
+from uwcql import trainer  # its functions import torch only when a fixture asks for one
 from uwcql.client import PolicyClient
 from uwcql.serving import PolicyServer
-from uwcql.trainer import collect, export, train
 
 settings.register_profile("quick", derandomize=True, max_examples=50, deadline=None, database=None)
 settings.load_profile("quick")
@@ -16,6 +24,11 @@ settings.load_profile("quick")
 def pytest_configure():
     """A shell starts background jobs with SIGINT ignored. Our child processes would inherit that, but not a handler."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    gc.set_threshold(50_000)  # by default, much of the time to import torch and to export goes to finding no garbage
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -33,38 +46,65 @@ def _own_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def point_file(tmp_path_factory):
-    return write_hdf5(tmp_path_factory.mktemp("data") / "point.hdf5", point_arrays())
+def made_once(tmp_path_factory):
+    """`made_once(name, make)` is the path that `make(folder)` gives. xdist's workers share it, so never change it."""
+    base = tmp_path_factory.getbasetemp()
+    shared = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "shared"
+    shared.mkdir(exist_ok=True)
+
+    def made(name, make):
+        folder, note = shared / name, shared / f"{name}.path"
+        with FileLock(shared / f"{name}.lock"):
+            if not note.exists():
+                shutil.rmtree(folder, ignore_errors=True)  # what a failed try left
+                folder.mkdir()
+                note.write_text(str(make(folder).relative_to(folder)))
+            return folder / note.read_text()
+
+    return made
 
 
 @pytest.fixture(scope="session")
-def point_run(point_file, tmp_path_factory):
-    out = tmp_path_factory.mktemp("point-run")
-    return train(
-        point_file,
-        out=out,
-        env="Point-v0",
-        **QUICK | {"steps": 1500, "discount": 0.9, "dynamics_steps": 200, "calibration_steps": 20_000},
-    )
+def point_file(made_once):
+    return made_once("data", lambda folder: write_hdf5(folder / "point.hdf5", point_arrays()))
 
 
 @pytest.fixture(scope="session")
-def point_policy(point_run, tmp_path_factory):
-    return export(point_run, tmp_path_factory.mktemp("policy") / "point.onnx")
+def point_run(made_once, point_file):
+    settings = QUICK | {"steps": 1500, "discount": 0.9, "dynamics_steps": 200, "calibration_steps": 20_000}
+    return made_once("point-run", lambda folder: trainer.train(point_file, out=folder, env="Point-v0", **settings))
 
 
 @pytest.fixture(scope="session")
-def other_point_policy(point_file, tmp_path_factory):
+def point_policy(made_once, point_run):
+    return made_once("policy", lambda folder: trainer.export(point_run, folder / "point.onnx"))
+
+
+@pytest.fixture(scope="session")
+def other_point_policy(made_once, point_file):
     """It fits the same clients, and acts differently."""
-    folder = tmp_path_factory.mktemp("other")
-    return export(train(point_file, out=folder / "run", env="Point-v0", **QUICK), folder / "other.onnx")
+
+    def make(folder):
+        run = trainer.train(point_file, out=folder / "run", env="Point-v0", **QUICK)
+        return trainer.export(run, folder / "other.onnx")
+
+    return made_once("other", make)
 
 
 @pytest.fixture(scope="session")
-def hopper_policy(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("hopper")
-    dataset = collect("random", folder / "data", env="Hopper-v5", episodes=40)
-    return export(train(dataset, out=folder / "run", **QUICK), folder / "hopper.onnx")
+def hopper_policy(made_once):
+    def make(folder):
+        dataset = trainer.collect("random", folder / "data", env="Hopper-v5", episodes=40)
+        return trainer.export(trainer.train(dataset, out=folder / "run", **QUICK), folder / "hopper.onnx")
+
+    return made_once("hopper", make)
+
+
+@pytest.fixture(scope="session")
+def stored_run_policy(made_once):
+    """Today's export of the finished run that the first release stored."""
+    run = ROOT / "tests/stored/version-1/finished"
+    return made_once("stored", lambda folder: trainer.export(run, folder / "policy.onnx"))
 
 
 @pytest.fixture

@@ -15,6 +15,7 @@ import gymnasium as gym
 import h5py
 import numpy as np
 import pytest
+import warm
 from gymnasium import spaces
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -98,8 +99,17 @@ def write_settings(path, **settings):
     return path
 
 
-def uwcql(*arguments, status=0, env=None, command=UWCQL):
-    """Run a command to its end and check its exit status. It must never show a traceback."""
+def forked():
+    """Like `UWCQL`, but without the wait for imports. Of the signals, it gets only SIGINT, SIGTERM and SIGKILL."""
+    return (warm.python(), *UWCQL[1:])
+
+
+def uwcql(*arguments, status=0, env=None, command=None):
+    """Run a command to its end and check its exit status. It must never show a traceback.
+
+    It is `forked`, unless it is quick to start anyway. With `command=UWCQL` it has a fresh interpreter.
+    """
+    command = command or (UWCQL if arguments[0] in ("serve", "health") else forked())
     result = subprocess.run(
         [*command, *map(str, arguments)], capture_output=True, text=True, timeout=300, env=os.environ | (env or {})
     )

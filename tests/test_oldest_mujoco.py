@@ -7,7 +7,7 @@ import tomllib
 
 import imageio_ffmpeg
 import pytest
-from helpers import ROOT, uwcql
+from helpers import ROOT, UWCQL, uwcql
 from packaging.requirements import Requirement
 
 pytestmark = pytest.mark.install
@@ -42,7 +42,7 @@ def test_the_range_has_the_version_that_fetch_and_kitchen_need(allowed):
 
 def test_it_evaluates_and_films(oldest, hopper_policy):
     options = ("--episodes", 2, "--fault", "mass:step=2", "--video", "hop.mp4", "--json")
-    result = json.loads(uwcql("evaluate", hopper_policy, *options, env=oldest).stdout)
+    result = json.loads(uwcql("evaluate", hopper_policy, *options, command=UWCQL, env=oldest).stdout)
     assert result["fault"]["episodes_reached"] == 2
     assert result["fault"]["returns"] != result["returns"]
     _, *frames = imageio_ffmpeg.read_frames("hop.mp4")
