@@ -5,13 +5,17 @@ POLICY ?= policy.onnx
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
-.PHONY: demo test lint install protos pins benchmark benchmark-serving
+.PHONY: demo test test-install lint install protos pins benchmark benchmark-serving
 
 demo: $(READY)
 	$(BIN)/uwcql demo
 
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not install"
+
+# Builds the package and installs it into clean environments, which needs a package index.
+test-install: $(READY)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m install
 
 lint: $(READY)
 	$(BIN)/ruff check
