@@ -46,10 +46,10 @@ def _own_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def made_once(tmp_path_factory):
+def made_once(tmp_path_factory, pytestconfig):
     """`made_once(name, make)` is the path that `make(folder)` gives. xdist's workers share it, so never change it."""
     base = tmp_path_factory.getbasetemp()
-    shared = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "shared"
+    shared = (base.parent if hasattr(pytestconfig, "workerinput") else base) / "shared"
     shared.mkdir(exist_ok=True)
 
     def made(name, make):
@@ -92,6 +92,16 @@ def other_point_policy(made_once, point_file):
 
 
 @pytest.fixture(scope="session")
+def unplaced_point_policy(made_once, point_file):
+    """It names no environment."""
+
+    def make(folder):
+        return trainer.export(trainer.train(point_file, out=folder / "run", **QUICK), folder / "unplaced.onnx")
+
+    return made_once("unplaced", make)
+
+
+@pytest.fixture(scope="session")
 def hopper_policy(made_once):
     def make(folder):
         dataset = trainer.collect("random", folder / "data", env="Hopper-v5", episodes=40)
@@ -105,6 +115,15 @@ def stored_run_policy(made_once):
     """Today's export of the finished run that the first release stored."""
     run = ROOT / "tests/stored/version-1/finished"
     return made_once("stored", lambda folder: trainer.export(run, folder / "policy.onnx"))
+
+
+@pytest.fixture
+def brake(tmp_path, monkeypatch):
+    """A file that slows `SlowPoint` down, in every process, until it is deleted."""
+    path = tmp_path / "brake"
+    path.touch()
+    monkeypatch.setenv("SLOW_POINT_BRAKE", str(path))
+    return path
 
 
 @pytest.fixture

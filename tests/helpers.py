@@ -25,6 +25,8 @@ ROOT = Path(__file__).resolve().parent.parent
 UWCQL = (sys.executable, "-m", "uwcql.cli")
 QUICK = {"steps": 60, "actor_width": 32, "critic_width": 32, "batch_size": 64, "evaluation_episodes": 2, "threads": 1}
 QUICK |= {"dynamics_steps": 20, "calibration_steps": 400}
+# Lets a command take `--env helpers:ID`.
+OWN_PACKAGE = {"PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))}
 
 
 class Point(gym.Env):
@@ -57,8 +59,20 @@ class DictPoint(Point):
         return {"z": np.float32([1000 + self.offset]), "a": {"b": np.float32([7, 8])}}
 
 
+class SlowPoint(Point):
+    """With the fixture `brake`, a run that scores itself here lasts long enough to be stopped, and costs little."""
+
+    def step(self, action):
+        if Path(os.environ.get("SLOW_POINT_BRAKE", "")).is_file():
+            time.sleep(0.02)
+        return super().step(action)
+
+
 gym.register("Point-v0", Point, max_episode_steps=20)
 gym.register("DictPoint-v0", DictPoint, max_episode_steps=20)
+gym.register("SlowPoint-v0", SlowPoint, max_episode_steps=20)
+# Without a GPU, a frame takes a tenth of a second to draw.
+gym.register("ShortHopper-v0", "gymnasium.envs.mujoco.hopper_v5:HopperEnv", max_episode_steps=32)
 
 
 def point_arrays(episodes=200, seed=0):

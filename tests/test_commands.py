@@ -4,10 +4,28 @@ import re
 import shlex
 import signal
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
-from helpers import QUICK, ROOT, UWCQL, free_port, running, serving, uwcql, wait_for, write_settings
+from helpers import OWN_PACKAGE, QUICK, UWCQL, free_port, running, serving, uwcql, wait_for, write_settings
+
+from uwcql.serving import LocalPolicy
+from uwcql.trainer import load_dataset
+
+# A forked command has every module imported already, so each command also runs once like this.
+fresh = partial(uwcql, command=UWCQL, env=OWN_PACKAGE)
+
+# The tests of the wheel run the demo at its full size.
+SMALL_DEMO = """
+import functools
+from uwcql.cli import main
+from uwcql.trainer.demo import running
+from uwcql.trainer.data import collecting
+collecting.BUILTIN_EPISODES = 10
+running.train = functools.partial(running.train, dynamics_steps=20, calibration_steps=2000, evaluation_episodes=1)
+main()
+"""
 
 
 def suggested(output):
@@ -16,21 +34,28 @@ def suggested(output):
 
 
 def test_each_command_prints_a_next_one_that_works():
-    own_package = {"PYTHONPATH": str(ROOT / "tests")}
     env = ("--env", "helpers:Point-v0")
-    collected = uwcql("collect", "random", *env, "--episodes", 5, "--out", "my data", env=own_package)
-    trained = uwcql(*suggested(collected.stdout), "--config", write_settings("quick.toml", **QUICK), env=own_package)
+    collected = fresh("collect", "random", *env, "--episodes", 5, "--out", "my data")
+    trained = fresh(*suggested(collected.stdout), "--config", write_settings("quick.toml", **QUICK))
     assert re.search(r"60/60 \[\d\d:\d\d<00:00, +[\d.]+step/s, return -\d+", trained.stderr)
-    exported = uwcql(*suggested(trained.stdout), env=own_package)
+    exported = fresh(*suggested(trained.stdout))
     assert suggested(exported.stdout) == ["serve", "policy.onnx"]
     with serving() as server:
         evaluate = suggested(server.stdout.readline())
-        assert "--env PACKAGE:ID" in uwcql(*evaluate, env=own_package, status=1).stderr
-        report = uwcql(*evaluate, *env, env=own_package).stdout
+        assert "--env PACKAGE:ID" in uwcql(*evaluate, env=OWN_PACKAGE, status=1).stderr
+        report = fresh(*evaluate, *env).stdout
     for line in (r" +9 +20 +-\d", "mean return .* 95% interval", "normalized score  none", "uncertainty ", "latency "):
         assert re.search(f"^{line}", report, re.MULTILINE)
-    uwcql(*suggested(report)[:1], "policy.onnx", *suggested(report)[2:], env=own_package)
+    fresh(*suggested(report)[:1], "policy.onnx", *suggested(report)[2:])
     assert "Point-v0" in Path("report.html").read_text()
+
+
+def test_the_other_commands_work_in_a_fresh_process(other_point_policy, point_file, server):
+    assert json.loads(fresh("inspect", point_file, "--json").stdout)["transitions"] == 4000
+    assert json.loads(fresh("estimate", other_point_policy, point_file, "--steps", 5, "--json").stdout)["horizon"] == 20
+    assert suggested(fresh("calibrate", other_point_policy, point_file, "--out", "new.onnx").stdout)[1] == "new.onnx"
+    assert LocalPolicy("new.onnx").card.calibration != LocalPolicy(other_point_policy).card.calibration
+    assert fresh("health", server.address).stdout == "SERVING\n"
 
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
@@ -44,6 +69,7 @@ def test_a_stopped_collection_can_be_started_again(stop):
     uwcql(*arguments, 1, "--out", "beside")
     assert not list(Path().rglob(".uwcql-partial-*"))
     uwcql(*arguments, 2)
+    assert [load_dataset(folder).summary().episodes for folder in ("beside", "data")] == [1, 2]
 
 
 def test_json_is_alone_on_standard_output(hopper_policy):
@@ -53,8 +79,9 @@ def test_json_is_alone_on_standard_output(hopper_policy):
     assert 0 < result["normalized_score"] < 100
 
 
-def test_the_demo_shows_both_scores_and_the_scraped_uncertainty():
-    output = uwcql("demo", "--steps", 20, "--device", "cpu", env={"PATH": os.defpath}).stdout
+def test_the_demo_shows_both_scores_and_the_scraped_uncertainty(tmp_path_factory):
+    env = {"PATH": os.defpath, "MINARI_DATASETS_PATH": str(tmp_path_factory.mktemp("minari"))}
+    output = uwcql("demo", "--steps", 20, "--device", "cpu", command=(sys.executable, "-c", SMALL_DEMO), env=env).stdout
     activation = re.fullmatch("First: (.*)", output.splitlines()[-2])[1]  # as after `make demo`
     uwcql(command=("bash", "-c", f"{activation} && uwcql --version"), env={"PATH": os.defpath})
     dataset_score = float(re.search(r"normalized score +-?[\d.]+ \(dataset: ([\d.]+)\)", output)[1])

@@ -9,7 +9,9 @@ import pytest
 from helpers import QUICK, ROOT, fetch, serving, uwcql, write_plant_log, write_settings
 
 from uwcql.serving import PolicyServer
+from uwcql.trainer import load_dataset
 from uwcql.trainer.algorithms.recipes import ALGORITHMS, parse_config, used_settings
+from uwcql.trainer.data import collecting
 from uwcql.trainer.settings.config import TrainConfig
 from uwcql.trainer.sweeps.plan import read_jobs
 
@@ -69,9 +71,16 @@ def test_the_client_examples_run(page, printed, hopper_policy, capsys):
     assert capsys.readouterr().out.startswith(printed)
 
 
-@pytest.mark.parametrize(("page", "product"), [("README.md", "report.html"), ("docs/own-data.md", "policy.onnx")])
-def test_the_commands_of_the_guides_run_in_order(page, product):
-    """As written, but with a short run and on free ports."""
+@pytest.mark.parametrize(
+    ("page", "product", "content"),
+    [("README.md", "report.html", b"Returns in HalfCheetah-v5"), ("docs/own-data.md", "policy.onnx", b"obs_1")],
+)
+def test_the_commands_of_the_guides_run_in_order(page, product, content, monkeypatch):
+    """As written, but with little data, a short run and few episodes, and on free ports."""
+    if page == "README.md":
+        monkeypatch.setenv("MINARI_DATASETS_PATH", str(Path("minari").resolve()))
+        monkeypatch.setattr(collecting, "BUILTIN_EPISODES", 3)
+        load_dataset()
     write_plant_log(
         "log.csv", {"level": "obs_0", "pressure": "obs_1", "valve": "action_0", "profit": "reward", "batch": "episode"}
     )
@@ -88,9 +97,11 @@ def test_the_commands_of_the_guides_run_in_order(page, product):
             arguments += {
                 "train": ["--config", write_settings("quick.toml", **QUICK)],
                 "estimate": ["--steps", 20],
+                "evaluate": ["--episodes", 1],
+                "report": ["--episodes", 1],
             }.get(command, [])
             uwcql(command, *([server.address] if command == "evaluate" else []), *arguments)
-    assert Path(product).is_file()
+    assert content in Path(product).read_bytes()
 
 
 def test_every_metric_and_server_option_is_in_the_manual(point_policy, other_point_policy):

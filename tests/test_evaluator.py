@@ -90,8 +90,8 @@ def test_an_environment_that_does_not_fit_is_named(point_policy, env, message):
         evaluate(LocalPolicy(point_policy), env=env)
 
 
-def test_a_policy_trained_without_an_environment_needs_one(point_file):
-    policy = LocalPolicy(export(train(point_file, **QUICK)))
+def test_a_policy_trained_without_an_environment_needs_one(unplaced_point_policy):
+    policy = LocalPolicy(unplaced_point_policy)
     with pytest.raises(UwcqlError, match="Name one with --env"):
         evaluate(policy)
     assert evaluate(policy, env="Point-v0").lengths == [20] * 10

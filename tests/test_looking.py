@@ -1,4 +1,4 @@
-"""`inspect`, `report`, `estimate`, and `evaluate`'s gate and video."""
+"""`inspect`, `report`, `estimate`, and `evaluate`'s gate."""
 
 import json
 import os
@@ -7,10 +7,9 @@ import shutil
 import subprocess
 from pathlib import Path
 
-import imageio_ffmpeg
 import numpy as np
 import pytest
-from helpers import QUICK, ROOT, needs, point_arrays, uwcql, write_hdf5
+from helpers import OWN_PACKAGE, QUICK, needs, point_arrays, uwcql, write_hdf5
 
 from uwcql.cli.display import estimate_report
 from uwcql.evaluator import evaluate
@@ -23,8 +22,6 @@ from uwcql.trainer.data.dataset import from_episodes
 from uwcql.trainer.estimation.behaviour import logged_value
 from uwcql.trainer.inspection.dataset_summary import summarize_dataset
 from uwcql.trainer.inspection.run_summary import report_run
-
-OWN_ENV = {"env": {"PYTHONPATH": str(ROOT / "tests")}}
 
 
 def inspect(*arguments):
@@ -60,30 +57,14 @@ def test_inspect_points_out_what_is_suspect():
 
 def test_min_score_is_a_gate(point_policy):
     arguments = ("evaluate", point_policy, "--env", "helpers:Point-v0", "--json", "--min-score")
-    passed = json.loads(uwcql(*arguments, 80, "--references", -25, 0, **OWN_ENV).stdout)
+    passed = json.loads(uwcql(*arguments, 80, "--references", -25, 0, env=OWN_PACKAGE).stdout)
     assert passed["normalized_score"] == pytest.approx(100 + 4 * passed["mean_return"])
-    failed = uwcql(*arguments, 100, "--references", -25, 0, status=1, **OWN_ENV)
+    failed = uwcql(*arguments, 100, "--references", -25, 0, status=1, env=OWN_PACKAGE)
     assert (json.loads(failed.stdout)["returns"], "is below 100" in failed.stderr) == (passed["returns"], True)
     with pytest.raises(UwcqlError, match="Give --references"):
         evaluate(LocalPolicy(point_policy)).require_score(0)
     with pytest.raises(UwcqlError, match="expert's higher one"):
         evaluate(LocalPolicy(point_policy), references=(1, 0))
-
-
-@pytest.mark.parametrize("name", ["hop.mp4", "hop.gif"])
-def test_a_video_holds_the_first_episode_in_real_time(hopper_policy, name):
-    [length] = json.loads(uwcql("evaluate", hopper_policy, "--episodes", 1, "--video", name, "--json").stdout)[
-        "lengths"
-    ]
-    about, *frames = imageio_ffmpeg.read_frames(name)
-    assert (about["size"], about["fps"], len(frames)) == ((480, 480), 25, -(-length // 5))
-    assert frames[0] != frames[-1]
-
-
-def test_an_environment_that_cannot_render_is_named(point_policy):
-    with pytest.raises(UwcqlError, match=r"render|Cannot make"):
-        evaluate(LocalPolicy(point_policy), video="point.mp4")
-    assert not list(Path().iterdir())
 
 
 @needs("chromium")
@@ -146,7 +127,9 @@ def test_support_falls_where_the_data_lacks_the_policys_actions(other_point_poli
 
 
 def test_the_estimate_command(point_policy, hopper_policy, point_file):
-    assert "logged behaviour" in uwcql("estimate", point_policy, point_file, "--steps", 5).stdout
+    printed = uwcql("estimate", point_policy, point_file, "--steps", 5, "--discount", 0.5, "--seed", 3).stdout
+    assert "logged behaviour" in printed
+    assert printed == estimate_report(estimate(point_policy, point_file, discount=0.5, steps=5, seed=3)) + "\n"
     with pytest.raises(UwcqlError, match="the policy has 11 and 3"):
         estimate(hopper_policy, point_file)
 

@@ -10,8 +10,6 @@ import pytest
 from helpers import ROOT, UWCQL, uwcql
 from packaging.requirements import Requirement
 
-pytestmark = pytest.mark.install
-
 # Gymnasium-Robotics' Fetch and Kitchen tasks are known to run with this one.
 ROBOTICS_VERSION = "3.3.7"
 PYTHON = (sys.executable,)
@@ -40,6 +38,7 @@ def test_the_range_has_the_version_that_fetch_and_kitchen_need(allowed):
     assert ROBOTICS_VERSION in allowed
 
 
+@pytest.mark.install
 def test_it_evaluates_and_films(oldest, hopper_policy):
     options = ("--episodes", 2, "--fault", "mass:step=2", "--video", "hop.mp4", "--json")
     result = json.loads(uwcql("evaluate", hopper_policy, *options, command=UWCQL, env=oldest).stdout)
@@ -49,6 +48,7 @@ def test_it_evaluates_and_films(oldest, hopper_policy):
     assert frames[0] != frames[-1]
 
 
+@pytest.mark.install
 def test_the_faults_and_the_rollouts_pass_their_own_tests_on_it(oldest):
     files = (ROOT / "tests/test_faults.py", ROOT / "tests/test_evaluator.py")
     chosen = "starts_at_its_step or physical_faults or plain_loop or leaves_nothing_behind"

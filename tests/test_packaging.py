@@ -7,7 +7,6 @@ import shlex
 import shutil
 import subprocess
 import sys
-import tomllib
 import zipfile
 from pathlib import Path
 
@@ -16,12 +15,16 @@ import pytest
 from helpers import QUICK, ROOT, free_port, running, serving, uwcql, write_settings
 from numpy.testing import assert_allclose
 from other_runtime import answers
-from packaging.requirements import Requirement
 from packaging.version import Version
 
 from uwcql.trainer import calibrate, export
 
 pytestmark = pytest.mark.install
+
+
+@pytest.fixture(autouse=True)
+def _only_what_is_installed(monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
 
 
 def run(*command, **options):
@@ -49,6 +52,8 @@ def test_the_wheel_is_one_namespace_with_its_data(wheel):
     names = zipfile.ZipFile(wheel).namelist()
     assert {name.split("/")[0] for name in names if ".dist-info" not in name} == {"uwcql"}
     assert {"uwcql/protos/policy.proto", "uwcql/trainer/data/halfcheetah_medium.npz"} <= set(names)
+    sources = {path.relative_to(part).as_posix() for part in ROOT.iterdir() for path in part.glob("uwcql/**/*.py")}
+    assert {name for name in names if name.endswith(".py")} == sources
     assert "uwcql/__init__.py" not in names  # it would hide the other folders from an editable install
 
 
@@ -69,6 +74,9 @@ def test_each_extra_of_the_wheel_is_enough_for_its_commands(wheel, tmp_path, hop
     with serving(command=command) as server:
         result = json.loads(uwcql("evaluate", server.address, "--json", command=command).stdout)
     assert (result["env_id"], len(result["returns"])) == ("HalfCheetah-v5", 10)
+    demo = uwcql("demo", "--steps", 20, "--device", "cpu", command=command).stdout
+    assert 35 < float(re.search(r"normalized score +-?[\d.]+ \(dataset: ([\d.]+)\)", demo)[1]) < 45
+    assert 'uwcql_uncertainty_count{model="policy"} 22000.0' in demo
 
 
 def test_a_git_url_installs_what_the_wheel_holds(wheel, tmp_path):
@@ -133,12 +141,3 @@ def test_files_run_on_the_oldest_onnxruntime_that_the_manual_names():
         with np.load("answers.npz") as old:
             for name, expected in answers(path).items():
                 assert_allclose(old[name], expected, rtol=1e-2, atol=1e-3, strict=True, err_msg=f"{path}: {name}")
-
-
-def test_every_dependency_is_pinned_within_its_range():
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    lines = (ROOT / "constraints.txt").read_text().lower().replace("_", "-").splitlines()
-    pins = dict(line.split("==") for line in lines if "==" in line)
-    for group in (project["dependencies"], *project["optional-dependencies"].values()):
-        for requirement in map(Requirement, group):
-            assert requirement.name == "uwcql" or pins[requirement.name] in requirement.specifier

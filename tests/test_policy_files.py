@@ -18,14 +18,14 @@ from uwcql.protos.policy_file import has_external_data, sealed
 from uwcql.serving import LocalPolicy, PolicyServer
 from uwcql.serving.runtime import graph
 from uwcql.serving.runtime.graph import PolicyGraph
-from uwcql.trainer import calibrate, estimate, export
+from uwcql.trainer import calibrate, estimate
 
 STORED = ROOT / "tests/stored/version-1"
 
 
 @pytest.fixture(scope="module")
-def policy(tmp_path_factory):
-    return export(STORED / "finished", tmp_path_factory.mktemp("sealed") / "policy.onnx")
+def policy(stored_run_policy):
+    return stored_run_policy
 
 
 def with_zeroed_weights(path):

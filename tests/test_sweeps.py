@@ -1,17 +1,32 @@
 import csv
 import os
+import re
 import shutil
 import signal
 import subprocess
 import sys
 from contextlib import ExitStack
 from pathlib import Path
+from statistics import fmean
 
 import psutil
 import pytest
 import tomli_w
+import warm
 from distributed import Client
-from helpers import QUICK, ROOT, UWCQL, free_port, point_arrays, running, uwcql, wait_for, write_hdf5, write_plant_log
+from helpers import (
+    OWN_PACKAGE,
+    QUICK,
+    UWCQL,
+    forked,
+    free_port,
+    point_arrays,
+    running,
+    uwcql,
+    wait_for,
+    write_hdf5,
+    write_plant_log,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -21,19 +36,33 @@ from uwcql.evaluator import evaluate
 from uwcql.protos.errors import UwcqlError
 from uwcql.serving import LocalPolicy
 from uwcql.trainer import export, sweep, train
+from uwcql.trainer.algorithms.recipes import parse_config
 from uwcql.trainer.runs.folder import RunFolder
 from uwcql.trainer.sweeps.curves import write_curves
 from uwcql.trainer.sweeps.job import Job, Point, Result
 from uwcql.trainer.sweeps.plan import Plan, read_jobs
 from uwcql.trainer.sweeps.tables import Outcome, write_csv, write_markdown
 
-ENV = "helpers:Point-v0"
-LONG = QUICK | {"steps": 2500, "checkpoint_every": 100}
+ENV, SLOW_ENV = "helpers:Point-v0", "helpers:SlowPoint-v0"
+# With the brake on, it takes 16 seconds.
+SLOW = QUICK | {"steps": 200, "checkpoint_every": 10, "evaluate_every": 5, "evaluation_episodes": 1, "device": "cpu"}
 
 
 @pytest.fixture(autouse=True)
 def _workers_find_the_environment(monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"), prepend=os.pathsep)
+    monkeypatch.setenv("PYTHONPATH", OWN_PACKAGE["PYTHONPATH"])
+
+
+@pytest.fixture
+def forked_workers(monkeypatch):
+    monkeypatch.setattr(sys, "executable", warm.python())
+
+
+@pytest.fixture(scope="module")
+def unbroken(point_file, tmp_path_factory):
+    """For two seeds, a run that nothing disturbed."""
+    folder = tmp_path_factory.mktemp("unbroken")
+    return [train(point_file, out=folder / str(seed), env="SlowPoint-v0", seed=seed, **SLOW) for seed in (0, 1)]
 
 
 def write_plan(**plan):
@@ -55,6 +84,19 @@ def saved_step(folder):
     return RunFolder(folder).checkpoint().step if RunFolder(folder).exists() else 0
 
 
+def assert_equal_to(unbroken):
+    """The sweep has these runs' weights, logs and returns, with no step lost or made twice."""
+    assert [(row["seed"], row["steps"], row["failure"]) for row in rows()] == [
+        (str(seed), "200", "") for seed in range(len(unbroken))
+    ]
+    for row, alone in zip(rows(), map(RunFolder, unbroken), strict=True):
+        run = RunFolder(Path(f"sweeps/plan/runs/point/uwcql/seed-{row['seed']}"))
+        assert_close(run.checkpoint().tensors, alone.checkpoint().tensors, rtol=0, atol=0)
+        assert [line | {"seconds": 0} for line in run.logged()] == [line | {"seconds": 0} for line in alone.logged()]
+        returns = alone.agent().returns(alone.card().environment, range(10))
+        assert float(row["mean_return"]) == pytest.approx(fmean(returns))
+
+
 def test_a_sweep_survives_a_failure_and_then_does_only_what_is_left(point_file):
     Path("data").mkdir()
     shutil.copy(point_file, "data/good.hdf5")
@@ -71,21 +113,32 @@ def test_a_sweep_survives_a_failure_and_then_does_only_what_is_left(point_file):
     second = uwcql("sweep", plan, "--env", ENV)
     assert "Runs: 4, of which 2 are finished" in second.stderr
     assert (good / "result.json").stat().st_mtime_ns == written
+    assert sorted(re.findall(r"/2\] (.*): return", second.stderr)) == ["cut, bc, seed 0", "cut, uwcql, seed 0"]
+    assert [(row["dataset"], row["algorithm"], row["steps"], row["failure"]) for row in rows()] == [
+        (dataset, algorithm, "60", "") for algorithm in ("uwcql", "bc") for dataset in ("cut", "good")
+    ]
+    logged = [point_arrays(seed=seed)["rewards"].sum() / 200 for seed in (1, 0)]
+    assert [float(row["dataset_return"]) for row in rows()] == pytest.approx(logged * 2)
+    assert RunFolder(Path("sweeps/plan/runs/good/bc/seed-0")).config().algo == "bc"
     assert Path("sweeps/plan/table.md").read_text() in second.stdout
     assert Image.open("sweeps/plan/curves.png").format == "PNG"
     served = evaluate(LocalPolicy(export(good)), episodes=3, seed=7)
     assert float(rows()[1]["mean_return"]) == pytest.approx(served.mean_return, rel=1e-3)
 
 
-def test_a_finished_run_never_stands_for_other_settings_or_data():
+def test_a_finished_run_never_stands_for_other_settings_or_data(forked_workers):
     def outcome(**changes):
         plan = {"datasets": "log.hdf5", "settings": QUICK} | changes
         return sweep(write_plan(**plan), env=ENV).outcomes[0]
 
     write_hdf5("log.hdf5", point_arrays())
-    assert len(outcome().result.returns) == 10
-    assert len(outcome(episodes=2).result.returns) == 2
-    assert outcome(settings=QUICK | {"log_every": 7}).result
+    first = outcome()
+    assert len(first.result.returns) == 10
+    checkpoint = first.job.folder / "checkpoint.safetensors"
+    written = checkpoint.stat().st_mtime_ns
+    assert outcome(episodes=2).result.returns == pytest.approx(first.result.returns[:2], rel=1e-3)
+    assert outcome(settings=QUICK | {"log_every": 7}).result.returns == first.result.returns
+    assert checkpoint.stat().st_mtime_ns == written
     assert "was started with steps = 60" in outcome(settings=QUICK | {"steps": 70}).failure
     [unnamed] = sweep(write_plan(datasets="log.hdf5", settings=QUICK)).outcomes
     assert "was started with env = 'Point-v0'" in unnamed.failure
@@ -93,22 +146,33 @@ def test_a_finished_run_never_stands_for_other_settings_or_data():
     assert "is not the data" in outcome(episodes=2).failure
 
 
-def test_two_sweeps_of_one_plan_share_the_work(point_file):
-    command = (*UWCQL, "sweep", write_plan(datasets=str(point_file), settings=LONG), "--env", ENV)
-    with running(*command) as first, running(*command) as second:
-        assert (first.wait(timeout=200), second.wait(timeout=200)) == (0, 0)
+def test_two_sweeps_of_one_plan_share_the_work(point_file, unbroken, brake):
+    arguments = ("sweep", write_plan(datasets=str(point_file), settings=SLOW), "--env", SLOW_ENV)
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with running(*UWCQL, *arguments, **pipes) as first:
+        wait_for(lambda: saved_step(Path("sweeps/plan/runs/point/uwcql/seed-0")))
+        with running(*forked(), *arguments, **pipes) as second:
+            assert second.stderr.readline() == "Runs: 1, of which 0 are finished\n"
+            with pytest.raises(subprocess.TimeoutExpired):  # it waits for the run, and does not call it a failure
+                second.wait(timeout=1)
+            brake.unlink()
+            tables = [process.communicate(timeout=200)[0] for process in (first, second)]
+    assert (first.returncode, second.returncode) == (0, 0)
+    assert tables[0] == tables[1]
+    assert tables[0].startswith(Path("sweeps/plan/table.md").read_text())
+    assert_equal_to(unbroken[:1])
 
 
-def test_data_with_no_environment_fails_before_it_trains(point_file):
+def test_data_with_no_environment_fails_before_it_trains(point_file, forked_workers):
     [outcome] = sweep(write_plan(datasets=str(point_file))).outcomes
     assert "--env" in outcome.failure
     assert not outcome.job.folder.exists()
 
 
-def test_a_killed_run_fails_alone_and_a_stopped_sweep_goes_on(point_file):
-    plan = write_plan(datasets=str(point_file), seeds=[0, 1], settings=LONG)
+def test_a_killed_run_fails_alone_and_a_stopped_sweep_goes_on(point_file, unbroken, brake):
+    plan = write_plan(datasets=str(point_file), seeds=[0, 1], settings=SLOW)
     folders = [Path(f"sweeps/plan/runs/point/uwcql/seed-{seed}") for seed in (0, 1)]
-    with running(*UWCQL, "sweep", plan, "--env", ENV, "--workers", 1, stderr=subprocess.PIPE) as process:
+    with running(*UWCQL, "sweep", plan, "--env", SLOW_ENV, "--workers", 1, stderr=subprocess.PIPE) as process:
         wait_for(lambda: saved_step(folders[0]))
         psutil.Process(process.pid).children()[0].kill()
         wait_for(lambda: saved_step(folders[1]))
@@ -116,15 +180,17 @@ def test_a_killed_run_fails_alone_and_a_stopped_sweep_goes_on(point_file):
         process.terminate()
         errors = process.communicate()[1]
     assert (process.returncode, child.is_running()) == (130, False)
-    assert "ended by signal 9" in errors
-    assert all(0 < saved_step(folder) < 2500 for folder in folders)
-    sweep(plan, env=ENV).check_complete()
+    assert "seed 0: failed. Its process was ended by signal 9" in errors
+    assert all(0 < saved_step(folder) < 200 for folder in folders)
+    brake.unlink()
+    assert "Runs: 2, of which 0 are finished" in uwcql("sweep", plan, "--env", SLOW_ENV).stderr
+    assert_equal_to(unbroken)
 
 
-def test_a_dask_cluster_finishes_after_losing_a_worker(point_file):
-    address, dask = f"tcp://127.0.0.1:{free_port()}", (sys.executable, "-m", "dask")
+def test_a_dask_cluster_finishes_after_losing_a_worker(point_file, unbroken, brake):
+    address, dask = f"tcp://127.0.0.1:{free_port()}", (warm.python(), "-m", "dask")
     local = ("--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0")
-    plan = write_plan(datasets=str(point_file), seeds=[0, 1], settings=LONG)
+    plan = write_plan(datasets=str(point_file), seeds=[0, 1], settings=SLOW)
     folders = [Path(f"sweeps/plan/runs/point/uwcql/seed-{seed}") for seed in (0, 1)]
     with ExitStack() as stack:
         stack.enter_context(running(*dask, "scheduler", *local, "--port", address.split(":")[-1]))
@@ -132,15 +198,14 @@ def test_a_dask_cluster_finishes_after_losing_a_worker(point_file):
         workers = [stack.enter_context(running(*start_worker)) for _ in range(2)]
         with Client(address, timeout=60) as client:
             client.wait_for_workers(2, timeout=60)
-        process = stack.enter_context(running(*UWCQL, "sweep", plan, "--env", ENV, "--scheduler", address))
+        process = stack.enter_context(running(*forked(), "sweep", plan, "--env", SLOW_ENV, "--scheduler", address))
         wait_for(lambda: all(map(saved_step, folders)))
         os.kill(workers[0].pid, signal.SIGKILL)
-        assert all(saved_step(folder) < 2500 for folder in folders)
+        assert all(saved_step(folder) < 200 for folder in folders)
+        workers[0].wait()
+        brake.unlink()
         assert process.wait(timeout=200) == 0
-    assert [row["failure"] for row in rows()] == ["", ""]
-    for seed, folder in enumerate(folders):
-        alone = train(point_file, env="Point-v0", seed=seed, **LONG)
-        assert_close(RunFolder(folder).checkpoint().tensors, RunFolder(alone).checkpoint().tensors, rtol=0, atol=0)
+    assert_equal_to(unbroken)
 
 
 def test_a_missing_scheduler_and_a_foreign_folder_are_named(point_file):
@@ -151,7 +216,7 @@ def test_a_missing_scheduler_and_a_foreign_folder_are_named(point_file):
         sweep(plan, out=".")
 
 
-def test_a_folder_of_a_table_and_other_data_is_swept_with_columns_and_references(point_file):
+def test_a_folder_of_a_table_and_other_data_is_swept_with_columns_and_references(point_file, forked_workers):
     Path("data").mkdir()
     shutil.copy(point_file, "data/arrays.hdf5")
     write_plant_log("data/log.csv", {name: name for name in ("level", "pressure", "valve", "profit", "batch")})
@@ -161,7 +226,10 @@ def test_a_folder_of_a_table_and_other_data_is_swept_with_columns_and_references
     assert [(job.dataset, failure) for job, _, failure in outcomes] == [("arrays", ""), ("log", "")]
     for _, result, _ in outcomes:
         assert result.score == pytest.approx(100 + 2 * result.mean_return)
-    assert all(job.result() for job in read_jobs(Path(plan), Path("sweeps/plan"), Path(), ENV))
+        assert result.dataset_score == pytest.approx(100 + 2 * point_arrays()["rewards"].sum() / 200)
+    assert RunFolder(outcomes[1].job.folder).card().observation_names == ["level", "pressure"]
+    read_again = read_jobs(Path(plan), Path("sweeps/plan"), Path(), ENV)
+    assert [job.result() for job in read_again] == [result for _, result, _ in outcomes]
 
 
 def test_every_kind_of_dataset_is_found_in_a_folder_and_without_its_suffix():
@@ -236,10 +304,17 @@ def test_any_plan_gives_jobs_or_a_message(tmp_path_factory, table):
     folder = tmp_path_factory.mktemp("plan")
     (folder / "plan.toml").write_text(tomli_w.dumps({"datasets": "some/id-v0"} | table))
     try:
-        outcome = read_jobs(folder / "plan.toml", folder, folder, None)
+        jobs, message = read_jobs(folder / "plan.toml", folder, folder, None), None
     except UwcqlError as error:
-        outcome = str(error)
-    assert outcome
+        jobs, message = None, str(error)
+    if jobs is None:
+        assert len(message.split()) > 3
+        assert "\n" not in message
+        return
+    assert len({job.folder for job in jobs}) == len(jobs) > 0
+    for job in jobs:
+        assert job.folder.resolve().parent.parent == folder.resolve() / "runs/some/id-v0"
+        assert (parse_config(job.settings).dataset, job.episodes) == ("some/id-v0", table.get("episodes", 10))
 
 
 def outcome(dataset, algorithm, score, failure=""):
@@ -282,3 +357,4 @@ def test_a_datasets_name_stays_text():
     write_csv(outcomes, Path("results.csv"))
     assert rows(".")[0]["dataset"].startswith("'=a")
     write_curves(outcomes, Path("curves.png"))  # it would raise on the unknown symbol, if it read formulas
+    assert Image.open("curves.png").format == "PNG"

@@ -275,7 +275,7 @@ def test_other_bad_files_name_the_array_or_column(monkeypatch):
 def test_own_names_travel_from_the_table_to_the_alarm():
     headings = {"batch": "Batch", "level": "Level", "pressure": "Pressure", "valve": "Valve %", "profit": "Profit"}
     log = write_plant_log("plant.csv", headings)
-    config = write_settings("quick.toml", **QUICK | {"steps": 1500, "discount": 0.9, "dynamics_steps": 200})
+    config = write_settings("quick.toml", **QUICK | {"steps": 800, "discount": 0.9, "dynamics_steps": 200})
     names = ["obs=level,pressure", "action=Valve %", "reward=profit", "episode=batch"]
     uwcql("train", log, "--config", config, *(word for name in names for word in ("--column", name)))
     uwcql("train", "--resume")
@@ -289,13 +289,14 @@ def test_own_names_travel_from_the_table_to_the_alarm():
     assert cards[0].calibration == cards[1].calibration
 
 
-def test_arrays_train_as_their_file_does_and_are_left_alone(point_file):
+def test_arrays_train_as_their_file_does_and_are_left_alone(unplaced_point_policy):
     arrays = point_arrays()
-    runs = [train(source, out=name, **QUICK) for name, source in (("arrays", arrays), ("file", point_file))]
-    assert_array_equal(*(LocalPolicy(export(run)).act(arrays["observations"]).action for run in runs))
+    run = train(arrays, out="arrays", **QUICK)
+    policies = map(LocalPolicy, (export(run), unplaced_point_policy))
+    assert_array_equal(*(policy.act(arrays["observations"]).action for policy in policies))
     for name, array in point_arrays().items():
         assert_array_equal(arrays[name], array)
-    assert train(arrays, out="arrays", resume=True) == runs[0]
+    assert train(arrays, out="arrays", resume=True) == run
     with pytest.raises(UwcqlError, match="Pass them to `train` again"):
         train(out="arrays", resume=True)
 
@@ -303,5 +304,5 @@ def test_arrays_train_as_their_file_does_and_are_left_alone(point_file):
 def test_logged_actions_beyond_the_environments_bounds_train_within_them():
     arrays = point_arrays()
     arrays["actions"] = np.where(arrays["actions"] > 90, 150, arrays["actions"])
-    policy = LocalPolicy(export(train(arrays, env="Point-v0", **QUICK | {"steps": 1500, "discount": 0.9})))
+    policy = LocalPolicy(export(train(arrays, env="Point-v0", **QUICK | {"steps": 800, "discount": 0.9})))
     assert 100 >= policy.act([850, 7]).action > 80

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import signal
 import subprocess
@@ -8,7 +9,18 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import QUICK, ROOT, UWCQL, point_arrays, running, uwcql, wait_for, write_hdf5, write_settings
+from helpers import (
+    OWN_PACKAGE,
+    QUICK,
+    UWCQL,
+    forked,
+    point_arrays,
+    running,
+    uwcql,
+    wait_for,
+    write_hdf5,
+    write_settings,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -26,7 +38,8 @@ from uwcql.trainer.settings.parsing import read_settings
 from uwcql.trainer.training.divergence import divergence
 from uwcql.trainer.training.learner import Learner
 
-LONG = QUICK | {"steps": 1200, "checkpoint_every": 100, "log_every": 30}
+SLOW_ENV = ("--env", "helpers:SlowPoint-v0")
+SLOW = QUICK | {"steps": 330, "checkpoint_every": 100, "log_every": 30, "evaluate_every": 30, "evaluation_episodes": 1}
 
 
 def state(run):
@@ -47,7 +60,7 @@ def test_it_learns_from_random_actions(point_policy):
 def test_a_glitch_in_the_log_blinds_neither_the_policy_nor_its_uncertainty():
     arrays = point_arrays()
     arrays["observations"][100::500, 0] = -99_999_999
-    run = train(write_hdf5("glitch.hdf5", arrays), env="Point-v0", **QUICK | {"steps": 1500, "discount": 0.9})
+    run = train(write_hdf5("glitch.hdf5", arrays), env="Point-v0", **QUICK | {"steps": 800, "discount": 0.9})
     policy = LocalPolicy(export(run))
     assert evaluate(policy).mean_return > -4
     assert policy.act([[3000, 7], [-99_999_999, 7]]).uncertainty.tolist() == [1, 1]
@@ -114,26 +127,26 @@ def test_tensorboard_shows_what_the_log_holds(point_run):
 
 @pytest.fixture(scope="module")
 def unbroken(point_file, tmp_path_factory):
-    return train(point_file, out=tmp_path_factory.mktemp("unbroken"), **LONG)
+    return train(point_file, out=tmp_path_factory.mktemp("unbroken"), env="SlowPoint-v0", **SLOW)
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
-def test_a_stopped_run_resumes_to_the_same_weights(point_file, unbroken, stop):
-    command = (*UWCQL, "train", point_file, "--out", "runs/mine", "--config", write_settings("long.toml", **LONG))
+def test_a_stopped_run_resumes_to_the_same_weights(point_file, unbroken, brake, stop):
+    options = ("--out", "runs/mine", *SLOW_ENV, "--config", write_settings("slow.toml", **SLOW))
+    command = (*(UWCQL if stop == signal.SIGINT else forked()), "train", point_file, *options)
     metrics = Path("runs/mine/metrics.jsonl")
-    with running(*command, stderr=subprocess.PIPE) as process:
+    with running(*command, stderr=subprocess.PIPE, env=os.environ | OWN_PACKAGE) as process:
         wait_for(lambda: metrics.exists() and metrics.read_text().count("\n") >= 5)
-        process.send_signal(signal.SIGSTOP)
         with pytest.raises(UwcqlError, match="Another process is training"):
             train(resume=True)
         process.send_signal(stop)
-        process.send_signal(signal.SIGCONT)
         errors = process.communicate()[1]
+    brake.unlink()
     saved, logged = RunFolder(Path("runs/mine")).checkpoint().step, log("runs/mine")[-1]["step"]
     if stop == signal.SIGKILL:
-        assert logged - 100 <= saved < 1200
+        assert logged - 100 <= saved < 330
     else:
-        assert logged <= saved < 1200
+        assert logged <= saved < 330
         assert process.returncode == 130
         assert "uwcql train --resume --out runs/mine" in errors
     with pytest.raises(UwcqlError, match="--unfinished"):
@@ -148,18 +161,17 @@ def test_a_stopped_run_resumes_to_the_same_weights(point_file, unbroken, stop):
     assert [event.step for event in board.Scalars("q_value")] == [record["step"] for record in log(run)]
 
 
-def test_resuming_needs_the_package_of_the_environment_again(point_file, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))
-    options = ("--out", "run", "--env", "helpers:Point-v0")
-    with running(
-        *UWCQL, "train", point_file, *options, "--config", write_settings("long.toml", **LONG), stderr=subprocess.PIPE
-    ) as process:
+def test_resuming_needs_the_package_of_the_environment_again(point_file, brake, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", OWN_PACKAGE["PYTHONPATH"])
+    options, config = ("--out", "run", *SLOW_ENV), write_settings("slow.toml", **SLOW)
+    with running(*forked(), "train", point_file, *options, "--config", config, stderr=subprocess.PIPE) as process:
         wait_for(lambda: Path("run/metrics.jsonl").exists() and Path("run/metrics.jsonl").stat().st_size)
         process.terminate()
         assert " ".join(("uwcql train --resume", *options)) in process.communicate()[1]
+    brake.unlink()
     assert "--env PACKAGE:ID" in uwcql("train", "--resume", "--out", "run", status=1).stderr
     uwcql("train", "--resume", *options)
-    assert "mean_return" in log("run")[-1]
+    assert [record["step"] for record in log("run") if "mean_return" in record] == list(range(30, 331, 30))
 
 
 def test_a_broken_critic_whose_values_stay_in_range_counts_as_diverged():
@@ -227,7 +239,7 @@ def test_settings_as_people_save_them():
     ("text", "message"),
     [
         ("batchsize = 1", "Did you mean 'batch_size'"),
-        ("algo = 'iql'", "'uwcql', 'cql', 'td3bc', 'fisher-brc' or 'bc'"),
+        ("algo = 'iql'", "'uwcql', 'cql', 'td3bc', 'fisher-brc', 'bc'"),
         ("algo = 'bc'\ndiscount = 0.9", "discount has no effect on bc"),
         ("algo = 'cql'\npreset = 'paper'", "Leave out one of the two"),
         ("ensemble_size = 1", "2 critics or more"),

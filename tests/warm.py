@@ -75,6 +75,7 @@ def _serve(address):
                 sys.exit()
 
     gc.disable()
+    import pytest  # noqa: F401 (for the commands that take an environment from the tests)
     import torch
 
     if torch.cuda.is_available():
