@@ -50,6 +50,6 @@ def test_it_evaluates_and_films(oldest, hopper_policy):
 
 @pytest.mark.install
 def test_the_faults_and_the_rollouts_pass_their_own_tests_on_it(oldest):
-    files = (ROOT / "tests/test_faults.py", ROOT / "tests/test_evaluator.py")
+    files = (ROOT / "tests/evaluator/test_faults.py", ROOT / "tests/evaluator/test_evaluator.py")
     chosen = "starts_at_its_step or physical_faults or plain_loop or leaves_nothing_behind"
     uwcql("-m", "pytest", "-p", "no:cacheprovider", *files, "-k", chosen, command=PYTHON, env=oldest)
