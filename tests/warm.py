@@ -84,6 +84,7 @@ def _serve(address):
     _import_the_package()
     # The exporter imports most of itself on first use. This is too small to start torch's threads, which a fork loses.
     torch.onnx.export(torch.nn.Linear(1, 1).eval(), (torch.zeros(2, 1),), dynamic_shapes=({0: "rows"},), verbose=False)
+    assert "huggingface_hub" not in sys.modules  # on import it reads the variables that keep the tests offline
     gc.freeze()  # or a fork's first collection would copy every page
     gc.enable()
     sys.executable = address.removesuffix("socket") + "python"  # so a sweep's processes are forks too
