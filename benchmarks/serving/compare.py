@@ -85,8 +85,9 @@ def in_process(policy_file, policy, observations):
     options.log_severity_level = 3
     options.add_session_config_entry("session.force_spinning_stop", "1")  # or it would hold a core in the others' turns
     default = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
-    memory = np.zeros((1, card.observation_size + card.action_size + MemoryLayout(card).channels), np.float32)
-    episode_outputs = [*OUTPUTS[:-1], "episode_uncertainty", "level", "evidence"]
+    memory = np.zeros((1, MemoryLayout(card).size), np.float32)
+    remembered = "next_memory" if any(each.name == "next_memory" for each in alone.get_outputs()) else "evidence"
+    episode_outputs = [*OUTPUTS[:-1], "episode_uncertainty", "level", remembered]
 
     @contextmanager
     def episode():

@@ -37,7 +37,8 @@ def inspect(
     """Describe a dataset, a run, a policy file or a live server."""
     from uwcql.client import PolicyClient
     from uwcql.client.protocol import is_address
-    from uwcql.serving.summary import summarize_file, summarize_server
+    from uwcql.client.summary import summarize_server
+    from uwcql.serving.runtime.summary import summarize_file
 
     summary: dict[str, Any]
     with redirect_stdout(sys.stderr):

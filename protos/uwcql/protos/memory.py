@@ -14,10 +14,14 @@ from uwcql.protos.policy_pb2 import ModelCard
 from uwcql.protos.tensors import Floats
 
 _CHANNELS_AN_ERROR = 3
+_FLOAT_BYTES = 4
 
 
 class MemoryLayout:
-    """`observation`, `action` and `evidence` are slices of a memory's last axis, and `step` is the first two."""
+    """`observation`, `action` and `evidence` are slices of a memory's last axis, and `step` is the first two.
+
+    A server keeps each memory as bytes, which are the quickest to gather into a batch, and edits them only here.
+    """
 
     def __init__(self, card: ModelCard) -> None:
         self.errors = card.observation_size + card.action_size
@@ -25,6 +29,8 @@ class MemoryLayout:
         self.size = self.errors + self.channels
         self.observation, self.action = slice(0, card.observation_size), slice(card.observation_size, self.errors)
         self.step, self.evidence = slice(0, self.errors), slice(self.errors, self.size)
+        self.size_bytes, self.step_bytes = _FLOAT_BYTES * self.size, _FLOAT_BYTES * self.errors
+        self._observation_bytes = _FLOAT_BYTES * card.observation_size
 
     def join(self, observations: Floats, actions: Floats, evidence: Floats | float = 0) -> Floats:
         """Memories of shape (rows, size), from their parts."""
@@ -40,3 +46,32 @@ class MemoryLayout:
         """The strongest evidence against each observation dimension, in one episode's memory."""
         strongest: Floats = memory[self.evidence][:-1].reshape(_CHANNELS_AN_ERROR, -1).max(axis=0)
         return strongest[self.observation]
+
+    def carry_evidence(self, memories: Floats, next_memories: Floats, rows: list[int]) -> Floats:
+        """Give these rows of `next_memories` the evidence that they had before the step. Returns each one's level."""
+        kept = next_memories[rows, self.evidence] = memories[rows, self.evidence]
+        levels: Floats = kept.max(axis=1)
+        return levels
+
+    def blank(self) -> bytes:
+        """The memory of an episode that has taken no step."""
+        return bytes(self.size_bytes)
+
+    def with_action(self, memory: bytes, action: Floats) -> bytes:
+        """The same memory, had `action` followed its observation."""
+        return memory[: self._observation_bytes] + action.tobytes() + memory[self.step_bytes :]
+
+    def without_evidence(self, memory: bytes) -> bytes:
+        return memory[: self.step_bytes] + bytes(self.size_bytes - self.step_bytes)
+
+    def without_step(self, memory: bytes) -> bytes:
+        return bytes(self.step_bytes) + memory[self.step_bytes :]
+
+    def step_of(self, memory: bytes) -> bytes:
+        """A memory's observation and action, in the form that `split_steps` reads."""
+        return memory[: self.step_bytes]
+
+    def split_steps(self, steps: bytes) -> tuple[Floats, Floats]:
+        """The observations and the actions of steps that were written end to end, with a row for each step."""
+        rows = np.frombuffer(steps, np.float32).reshape(-1, self.errors)
+        return rows[:, self.observation], rows[:, self.action]

@@ -7,95 +7,98 @@ from collections.abc import Sequence
 import numpy as np
 
 from uwcql.client.policy import Step
-from uwcql.client.wire import Replies
 from uwcql.protos.tensors import Floats
+from uwcql.serving.engine.admission import INLINE_ROWS, Admission
+from uwcql.serving.engine.answer import Answer, Batch
 from uwcql.serving.engine.catalog import NamedModel
 from uwcql.serving.runtime.lanes import Lane
 from uwcql.serving.runtime.model import Model
 
-# More requests than this share the fixed cost of a pass no better.
+# A batch closes at this many requests, since the fixed cost of a pass is by then spread thin enough.
 FULL_BATCH = 64
 
+# Requests share a batch if they have the same model, and are all calls (True) or all steps of episodes (False).
+_BatchKey = tuple[Model, bool]
 
-class Job:
-    """One checked request. `lanes` is empty for a call."""
 
-    __slots__ = ("is_batch", "lane_ids", "lanes", "model", "observations", "outcome", "served", "started")
+class Request:
+    """A checked call or step on its way through the batcher. `lanes` has a lane for each row, or none for a call."""
+
+    __slots__ = ("has_row_axis", "lanes", "model", "named", "observations", "outcome", "started")
 
     def __init__(
-        self,
-        served: NamedModel,
-        model: Model,
-        observations: Floats,
-        is_batch: bool,
-        lanes: Sequence[Lane] = (),
-        lane_ids: Sequence[int] = (),
+        self, named: NamedModel, model: Model, observations: Floats, has_row_axis: bool, lanes: Sequence[Lane] = ()
     ) -> None:
-        self.served, self.model, self.observations, self.is_batch = served, model, observations, is_batch
-        self.lanes, self.lane_ids = lanes, lane_ids
+        self.named, self.model, self.lanes = named, model, lanes
+        self.observations, self.has_row_axis = observations, has_row_axis
         self.started = time.perf_counter()
-        self.outcome: bytes | Exception | None = None
-
-
-# The arguments of `NamedModel.count`.
-Counts = tuple[Floats, Step, int, float]
-
-
-def decide(jobs: Sequence[Job]) -> Counts:
-    """Give each its reply. They are all calls or all steps, of one model."""
-    first = jobs[0]
-    observations = first.observations if len(jobs) == 1 else np.concatenate([job.observations for job in jobs])
-    if first.lanes:
-        step, new_alarms = first.model.step(observations, [lane for job in jobs for lane in job.lanes])
-    else:
-        step, new_alarms = first.model.decide(observations), 0
-    replies, start = Replies(step, first.model.version), 0
-    for job in jobs:
-        rows = len(job.observations)
-        job.outcome = replies.encode(start, rows, job.is_batch, job.lane_ids)
-        start += rows
-    return observations, step, new_alarms, time.perf_counter() - first.started
+        self.outcome: Answer | Exception | None = None
 
 
 class Batcher:
-    """It never waits for requests to come: a batch closes at the first turn of the event loop that adds nothing."""
+    """Joins the requests that arrive together.
 
-    def __init__(self) -> None:
-        self._waiting: dict[tuple[Model, bool], list[tuple[Job, asyncio.Future[None]]]] = {}
+    It never waits for more to come: a batch closes at the first turn of the event loop that adds nothing to it.
+    """
 
-    async def answer(self, job: Job, is_alone: bool) -> bytes:
-        if is_alone:
-            _settle([job])
+    def __init__(self, admission: Admission) -> None:
+        self._admission = admission
+        self._waiting: dict[_BatchKey, list[tuple[Request, asyncio.Future[None]]]] = {}
+
+    async def answer(self, request: Request, alone: bool) -> Answer:
+        """Decide for a request, and count it in the metrics. If `alone`, or if it is large, it joins no others."""
+        if (rows := len(request.observations)) > INLINE_ROWS:
+            request.named.count(*await self._admission.run(rows, lambda: _decide([request])))
+        elif alone:
+            _settle([request])
         else:
-            loop, kind = asyncio.get_running_loop(), (job.model, not job.lanes)
-            if kind not in self._waiting:
-                self._waiting[kind] = []
-                loop.call_soon(self._close, kind, 0)
-            self._waiting[kind].append((job, settled := loop.create_future()))
+            loop, key = asyncio.get_running_loop(), (request.model, not request.lanes)
+            if key not in self._waiting:
+                self._waiting[key] = []
+                loop.call_soon(self._close_unless_growing, key, 0)
+            self._waiting[key].append((request, settled := loop.create_future()))
             await settled
-        if isinstance(job.outcome, bytes):
-            return job.outcome
-        assert job.outcome
-        raise job.outcome
+        if isinstance(request.outcome, Answer):
+            return request.outcome
+        assert request.outcome
+        raise request.outcome
 
-    def _close(self, kind: tuple[Model, bool], size_before: int) -> None:
-        if size_before < (size := len(self._waiting[kind])) < FULL_BATCH:
-            asyncio.get_running_loop().call_soon(self._close, kind, size)
+    def _close_unless_growing(self, key: _BatchKey, size_before: int) -> None:
+        if size_before < (size := len(self._waiting[key])) < FULL_BATCH:
+            asyncio.get_running_loop().call_soon(self._close_unless_growing, key, size)
             return
-        if batch := [(job, settled) for job, settled in self._waiting.pop(kind) if not settled.cancelled()]:
-            _settle([job for job, _ in batch])
+        if batch := [(request, settled) for request, settled in self._waiting.pop(key) if not settled.cancelled()]:
+            _settle([request for request, _ in batch])
         for _, settled in batch:
             settled.set_result(None)
 
 
-def _settle(jobs: list[Job]) -> None:
+def _settle(requests: list[Request]) -> None:
+    """Give each request its outcome: an answer, or the error that it would have met alone."""
     try:
-        counts = decide(jobs)
+        counts = _decide(requests)
     except Exception as error:
-        if len(jobs) == 1:
-            jobs[0].outcome = error
-        else:  # one row's failure must not become the others'
-            for job in jobs:
-                _settle([job])
+        if len(requests) == 1:
+            requests[0].outcome = error
+        else:
+            for request in requests:
+                _settle([request])
     else:
-        jobs[0].served.count(*counts)
+        requests[0].named.count(*counts)
+
+
+def _decide(requests: Sequence[Request]) -> tuple[Floats, Step, int, float]:
+    """Answer the requests in one pass, on any thread. Returns the arguments of `NamedModel.count`."""
+    first = requests[0]
+    rows = first.observations if len(requests) == 1 else np.concatenate([each.observations for each in requests])
+    if first.lanes:
+        lanes = first.lanes if len(requests) == 1 else [lane for each in requests for lane in each.lanes]
+        step, new_alarms = first.model.step(rows, lanes)
+    else:
+        step, new_alarms = first.model.decide(rows), 0
+    batch, start = Batch(step, first.model.version), 0
+    for request in requests:
+        count = len(request.observations)
+        request.outcome = Answer(batch, start, count, request.has_row_axis, request.lanes)
+        start += count
+    return rows, step, new_alarms, time.perf_counter() - first.started

@@ -1,9 +1,7 @@
-"""The models that a server has, by name, and the reloading of their files."""
+"""The models that a server has, by name, and the background work that goes with them."""
 
 import logging
 import threading
-import time
-import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -13,6 +11,7 @@ from uwcql.protos import limits
 from uwcql.protos.errors import PolicyError, UwcqlError
 from uwcql.protos.tensors import Floats
 from uwcql.serving.engine.recording import Recorder
+from uwcql.serving.engine.reloading import ModelFile
 from uwcql.serving.engine.shadow import Shadow
 from uwcql.serving.options import File, ServerOptions
 from uwcql.serving.runtime.alarm import AlarmSettings, Fallback
@@ -24,145 +23,95 @@ logger = logging.getLogger(__name__)
 
 # Files are polled, since change notices do not cross network mounts or Kubernetes' swapped links.
 POLL_SECONDS = 0.1
-# How long a version is kept after its replacement and its last stream, for an episode that has lost its connection.
-VERSION_KEPT_SECONDS = 60
-
-
-class ModelFile:
-    """The newest sound version of a file. Whoever holds an older `model` keeps it."""
-
-    def __init__(self, path: Path, alarm: AlarmSettings) -> None:
-        self.path, self._alarm = path, alarm
-        self._seen = self._tried = self._signature()
-        self.model = Model(path, alarm)
-        self.reloads = {"loaded": 0, "refused": 0}
-        self._in_use = weakref.WeakValueDictionary({self.model.version: self.model})
-        self._kept_until: dict[Model, float] = {}
-
-    def version_or_newest(self, version: str) -> Model:
-        return self._in_use.get(version, self.model)
-
-    def keep_a_while(self, model: Model) -> None:
-        self._kept_until[model] = time.monotonic() + VERSION_KEPT_SECONDS
-
-    def reload_if_changed(self) -> None:
-        for model, until in self._kept_until.copy().items():
-            if until < time.monotonic():
-                del self._kept_until[model]
-        before, self._seen = self._seen, self._signature()
-        if self._seen != before or self._seen == self._tried:  # still being written, or nothing new
-            return
-        self._tried = self._seen
-        try:
-            model = Model(self.path, self._alarm)
-            if model.shape != self.model.shape:
-                raise UwcqlError(
-                    f"{self.path} has {model.shape}, and its clients expect {self.model.shape}. "
-                    "To change that, restart the server."
-                )
-        except (UwcqlError, OSError, MemoryError) as error:
-            self.reloads["refused"] += 1
-            logger.error(
-                "reload refused", extra={"file": str(self.path), "cause": str(error), "version": self.model.version}
-            )
-            return
-        if self._signature() == self._tried:  # or it was written to as it was read
-            self.keep_a_while(self.model)
-            self.model = self._in_use.setdefault(model.version, model)
-            self.reloads["loaded"] += 1
-            logger.info("reloaded", extra={"file": str(self.path), "version": model.version})
-
-    def _signature(self) -> tuple[int, ...]:
-        try:
-            status = self.path.stat()
-        except OSError:
-            return ()
-        return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 class NamedModel:
-    """One name's file, and all that is kept about it across versions."""
+    """What the server has under one model name: its file, and the metrics, recorder and shadow of all its versions."""
 
     def __init__(self, name: str, file: ModelFile) -> None:
         self.name, self.file = name, file
         self.metrics = ModelMetrics(name, file.model.card)
-        self.open_streams: dict[Lanes, Model] = {}
+        self.open_episodes: dict[Lanes, Model] = {}  # the lanes of each, and the version that it runs
         self.recorder: Recorder | None = None
         self.shadow: Shadow | None = None
-        self.shadow_file: ModelFile | None = None
+
+    def files_by_role(self) -> dict[str, ModelFile]:
+        return {"served": self.file} | ({"shadow": self.shadow.file} if self.shadow else {})
 
     def count(self, observations: Floats, step: Step, new_alarms: int, seconds: float) -> None:
+        """Tell the metrics and the shadow of decisions that were served."""
         self.metrics.count_decisions(observations, step, new_alarms, seconds)
         if self.shadow:
             self.shadow.offer(observations, step.action)
 
 
 class Catalog:
-    """The first model is the one that a request gets if it names none."""
+    """All of a server's models. A request that names none gets the first, `default`."""
 
     def __init__(self, policies: Sequence[File] | File, options: ServerOptions) -> None:
         self._options, paths = options, dict[str, Path]()
-        for name, path in _named(policies):
+        for name, path in _names_and_paths(policies):
             if (name := name or path.stem) in paths:
                 raise UwcqlError(f"Two models are called {name!r}. Name one yourself, as NAME={path}.")
             paths[name] = path
         if not paths:
             raise UwcqlError("There is no policy file to serve.")
         fallbacks = _fallbacks_by_name(options.fallback_action, list(paths))
-        self._served = {
+        self._models = {
             name: NamedModel(name, ModelFile(path, AlarmSettings(options.false_alarm_rate, fallbacks.get(name))))
             for name, path in paths.items()
         }
-        self._default = next(iter(self))
-        for name, path in _named(options.shadow):
+        self.default = next(iter(self))
+        for name, path in _names_and_paths(options.shadow):
             self._add_shadow(self.find(name), ModelFile(path, AlarmSettings()))
 
     def __iter__(self) -> Iterator[NamedModel]:
-        return iter(self._served.values())
+        return iter(self._models.values())
 
     def find(self, name: str) -> NamedModel:
         if not name:
-            return self._default
-        if name not in self._served:
+            return self.default
+        if name not in self._models:
             raise PolicyError(
-                f"There is no model {name[:80]!r}. The server has {', '.join(self._served)[:1000]}.", "NOT_FOUND"
+                f"There is no model {name[:80]!r}. The server has {', '.join(self._models)[:1000]}.", "NOT_FOUND"
             )
-        return self._served[name]
+        return self._models[name]
 
     def largest_request(self) -> int:
-        """In bytes, with room for float64 and for lists of lanes. Parsing a larger one would only stall the others."""
+        """The most bytes that a sound request can take, with room for float64 and for lists of lanes.
+
+        Transports refuse a larger one unread, since parsing it would only stall the others.
+        """
         row = max(8 * (each.file.model.observation_size + each.file.model.action_size) + 20 for each in self)
         return min(max(limits.MAX_ROWS * row, limits.LEAST_MESSAGE_LIMIT), limits.MAX_MESSAGE_BYTES)
 
     def recorders(self) -> list[Recorder]:
-        return [served.recorder for served in self if served.recorder]
+        return [named.recorder for named in self if named.recorder]
 
     def start(self, stack: ExitStack) -> None:
         """Start the work that is off the hot path. Closing `stack` ends it."""
-        for served in self:
-            model = served.file.model
+        for named in self:
+            model = named.file.model
             if record := self._options.record:
-                folder = Path(record, served.name) if len(self._served) > 1 else Path(record)
-                served.recorder = Recorder(folder, model.shape.observations, model.action_size)
-                stack.callback(served.recorder.close)
-        files = [file for served in self for file in (served.file, served.shadow_file) if file]
-        _repeat([file.reload_if_changed for file in files], stack)
-        if shadows := [served.shadow.catch_up for served in self if served.shadow]:
+                folder = Path(record, named.name) if len(self._models) > 1 else Path(record)
+                named.recorder = Recorder(folder, model.signature.observations, model.memory_layout)
+                stack.callback(named.recorder.close)
+        _repeat([file.reload_if_changed for named in self for file in named.files_by_role().values()], stack)
+        if shadows := [named.shadow.catch_up for named in self if named.shadow]:
             _repeat(shadows, stack)
 
     @staticmethod
-    def _add_shadow(served: NamedModel, file: ModelFile) -> None:
-        if served.shadow:
-            raise UwcqlError(f"{served.name} has two shadows. Say which model each follows, as MODEL={file.path}.")
-        if file.model.shape[:2] != served.file.model.shape[:2]:
-            raise UwcqlError(
-                f"The shadow {file.path} has {file.model.shape}, and {served.name} has {served.file.model.shape}."
-            )
-        served.shadow, served.shadow_file = Shadow(served.name, lambda: file.model), file
+    def _add_shadow(named: NamedModel, file: ModelFile) -> None:
+        if named.shadow:
+            raise UwcqlError(f"{named.name} has two shadows. Say which model each follows, as MODEL={file.path}.")
+        own, followed = file.model.signature, named.file.model.signature
+        if (own.observations, own.actions) != (followed.observations, followed.actions):
+            raise UwcqlError(f"The shadow {file.path} has {own}, and {named.name} has {followed}.")
+        named.shadow = Shadow(named.name, file)
 
 
-def _named(files: Sequence[File] | File) -> Iterator[tuple[str, Path]]:
-    """Each is a path, or NAME=PATH. A file that exists is taken at its word, even with `=` in its name."""
+def _names_and_paths(files: Sequence[File] | File) -> Iterator[tuple[str, Path]]:
+    """Split each NAME=PATH. A bare path gets the name "", and so does an existing file with `=` in its name."""
     for file in [files] if isinstance(files, str | Path) else files:
         name, equals, path = str(file).partition("=")
         yield (name, Path(path)) if equals and "/" not in name and not Path(file).exists() else ("", Path(file))
@@ -183,6 +132,7 @@ def _fallbacks_by_name(given: Mapping[str, Fallback] | Fallback | None, names: l
 
 
 def _repeat(tasks: Sequence[Callable[[], None]], stack: ExitStack) -> None:
+    """Run `tasks` every `POLL_SECONDS` on a new thread, until `stack` closes."""
     stop = threading.Event()
 
     def run() -> None:

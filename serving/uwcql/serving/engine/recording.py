@@ -15,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from uwcql.protos.errors import UwcqlError
+from uwcql.protos.memory import MemoryLayout
 from uwcql.support import defaults
 from uwcql.support.atomic_files import clear_leftovers, flush_to_disk, scratch_folder
 
@@ -22,13 +23,13 @@ logger = logging.getLogger(__name__)
 
 # A longer episode is saved in parts, so that an endless one neither fills memory nor is lost in a crash.
 STEPS_PER_FILE = 5000
-# With this many bytes waiting for a slow disk, further episodes are dropped. Open ones share as much again.
+# With this many bytes waiting for a slow disk, further episodes are dropped. Open episodes may hold as many again.
 MAX_WAITING_BYTES = 2**28
 # What Python needs to hold a waiting episode, beside its steps. For a short one that is most of its size.
 EPISODE_OVERHEAD_BYTES = 200
-# Flushing a file guards it against a power cut, and takes most of the time. With this many waiting, none is.
+# Flushing a file guards it against a power cut, but is most of a write's time. It is skipped while this many wait.
 BACKLOG = 256
-# What waiting episodes still get once the server's grace period is over.
+# How long the writer may go on once the server's grace period is over.
 LAST_SECONDS = 3.0
 LOSS_LOGGED_EVERY_SECONDS = 60
 
@@ -40,14 +41,16 @@ class _Unsaved(NamedTuple):
 
 
 class Recorder:
-    def __init__(self, folder: Path, observation_names: Sequence[str], action_size: int) -> None:
+    """Writes one model's episodes to a folder. It drops episodes rather than hold the server up, and counts them."""
+
+    def __init__(self, folder: Path, observation_names: Sequence[str], layout: MemoryLayout) -> None:
         if folder.is_file():
             raise UwcqlError(f"{folder} is a file, and --record needs a folder.")
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()  # fail now, and not after the first episode
         clear_leftovers(folder)
         self._folder, self._names = folder, np.array(observation_names)
-        self._row_size = len(observation_names) + action_size
+        self.layout = layout
         self._token, self._numbers = secrets.token_hex(4), itertools.count()  # replicas may share a folder
         self._changed = threading.Condition()
         self._waiting: deque[_Unsaved] = deque()  # each stays here until it is saved or lost
@@ -59,12 +62,14 @@ class Recorder:
         self._writer.start()
 
     def start(self) -> "Recording":
+        """Begin a lane's recording. The more are open, the fewer steps each may hold before it is saved."""
         self.open_recordings += 1
-        room = MAX_WAITING_BYTES // (self.open_recordings * 4 * self._row_size)
+        room = MAX_WAITING_BYTES // (self.open_recordings * self.layout.step_bytes)
         self.steps_per_file = max(1, min(STEPS_PER_FILE, room))
         return Recording(self)
 
     def save(self, steps: bytes, alarmed: bool) -> None:
+        """Queue steps to be written as one file."""
         with self._changed:
             if self._waiting_bytes > MAX_WAITING_BYTES:
                 self._lose("the disk is too far behind")
@@ -78,14 +83,14 @@ class Recorder:
             self._changed.wait_for(lambda: not self._waiting, seconds)
 
     def close(self) -> None:
-        """Whatever is still waiting after `LAST_SECONDS` is lost, and the log gives the count of all that was."""
+        """Stop the writer after at most `LAST_SECONDS`, and log how many episodes were never saved."""
         try:
             self.wait_until_saved(LAST_SECONDS)
         finally:
             with self._changed:
                 self._is_closed = True
                 self._changed.notify_all()
-            self._writer.join(timeout=1)  # for the file in hand
+            self._writer.join(timeout=1)  # to finish the file that it is writing
             if unsaved := self.unsaved():
                 logger.error("recordings lost", extra={"episodes": unsaved, "folder": str(self._folder)})
 
@@ -117,8 +122,8 @@ class Recorder:
                     self._take_oldest(lost_because=repr(error))
 
     def _write(self, episode: _Unsaved, folder: Path) -> Path:
-        rows = np.frombuffer(episode.steps, np.float32).reshape(-1, self._row_size)
-        observations, actions = rows[:, : len(self._names)], rows[:-1, len(self._names) :]  # the last has led nowhere
+        observations, actions = self.layout.split_steps(episode.steps)
+        actions = actions[:-1]  # no observation shows what the last one led to
         # In memory first: after each system call, this thread must wait its turn behind the event loop.
         np.savez(content := io.BytesIO(), observations=observations, actions=actions, observation_names=self._names)
         ended = time.strftime("%Y%m%d-%H%M%S", time.localtime(episode.ended_at))
@@ -143,7 +148,7 @@ class Recorder:
 
 
 class Recording:
-    """One lane's steps since its last file."""
+    """The steps of one lane that have not yet been handed to the recorder."""
 
     __slots__ = ("_alarmed", "_count", "_recorder", "_steps")
 
@@ -151,10 +156,12 @@ class Recording:
         self._recorder = recorder
         self._steps, self._count, self._alarmed = bytearray(), 0, False
 
-    def add(self, step_before: bytes, step: bytes, alarmed: bool) -> None:
-        """`step_before` comes again because the client may have corrected its action."""
-        self._steps[-len(step) :] = step_before + step
-        self._count += bool(step_before)
+    def add(self, memory_before: bytes, memory: bytes, alarmed: bool) -> None:
+        """Append the step in `memory`, and rewrite the one before, whose action the client may have corrected."""
+        step_of = self._recorder.layout.step_of
+        step = step_of(memory)
+        self._steps[-len(step) :] = step_of(memory_before) + step
+        self._count += bool(memory_before)
         self._alarmed |= alarmed
         if self._count >= self._recorder.steps_per_file:
             self._save()

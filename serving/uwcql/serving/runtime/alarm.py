@@ -11,16 +11,20 @@ from uwcql.protos.policy_pb2 import Calibration, ModelCard
 from uwcql.protos.tensors import Floats, as_floats
 from uwcql.support import defaults
 
-# The false-alarm rate is a chance in this many steps.
+# The false-alarm rate is the chance of an alarm within this many healthy steps.
 RATE_STEPS = 1000
-SUSPECTS = 3
+# An alarm names at most this many sensors.
+MAX_SUSPECTS = 3
 
 Fallback = Sequence[float] | float
 
 
 @dataclass(frozen=True)
 class AlarmSettings:
-    """`fallback_action` replaces the policy's action while an alarm is on. One number stands for all."""
+    """How readily the alarm fires, and the action that replaces the policy's while it is on.
+
+    A `fallback_action` of one number is used for every action dimension.
+    """
 
     false_alarm_rate: float = defaults.FALSE_ALARM_RATE
     fallback_action: Fallback | None = None
@@ -32,11 +36,12 @@ class AlarmSettings:
             )
 
     def threshold(self, calibration: Calibration) -> float:
-        """The level that `RATE_STEPS` healthy steps pass with the false-alarm rate's chance."""
+        """The level that raises the alarm: `RATE_STEPS` healthy steps exceed it with the chance `false_alarm_rate`."""
         allowed = -math.log1p(-self.false_alarm_rate) / RATE_STEPS
         return calibration.tail_start * math.pow(max(1, calibration.tail_rate / allowed), calibration.tail_scale)
 
     def fallback(self, card: ModelCard) -> Floats | None:
+        """The fallback action, if there is one, checked against the policy's action size and bounds."""
         if self.fallback_action is None:
             return None
         action = as_floats(self.fallback_action, "fallback action").ravel()
@@ -48,9 +53,6 @@ class AlarmSettings:
         return action
 
 
-def suspects(evidence: Floats, card: ModelCard) -> tuple[str, ...]:
-    """The observation dimensions that are most out of line in one episode, worst first."""
-    by_dimension = evidence[:-1].reshape(3, -1).max(axis=0)[: card.observation_size]
-    return tuple(
-        card.observation_names[index] for index in np.argsort(-by_dimension, kind="stable")[:SUSPECTS].tolist()
-    )
+def suspects(evidence_by_sensor: Floats, names: Sequence[str]) -> tuple[str, ...]:
+    """The names of the sensors with the most evidence against them, worst first."""
+    return tuple(names[index] for index in np.argsort(-evidence_by_sensor, kind="stable")[:MAX_SUSPECTS].tolist())

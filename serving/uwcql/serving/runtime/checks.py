@@ -1,4 +1,4 @@
-"""What a request must be like, for a local policy and for the server."""
+"""The checks of a request's arrays, which a local policy and the server share."""
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from uwcql.protos.tensors import Floats
 
 
 def as_rows(array: Floats, name: str, size: int) -> Floats:
-    """One row or a batch, as a batch."""
+    """Check that `array` is one row or a batch of `size` finite values a row, and return it as a batch."""
     if array.ndim not in (1, 2) or array.shape[-1] != size or not array.size:
         raise PolicyError(f"The {name} has shape {array.shape}, but the model takes ({size},) or (rows, {size}).")
     if array.size > limits.MAX_ROWS * size:
@@ -23,6 +23,7 @@ def as_rows(array: Floats, name: str, size: int) -> Floats:
 
 
 def actions_for(observations: Floats, actions: Floats, name: str, size: int) -> Floats:
+    """Check `actions` like `as_rows`, and that there is one for each row of `observations`."""
     rows = as_rows(actions, name, size)
     if len(rows) != len(observations):
         raise PolicyError(f"Each observation needs one {name}, but there are {len(observations)} and {len(rows)}.")

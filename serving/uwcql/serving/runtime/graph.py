@@ -3,16 +3,18 @@
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 
 import numpy as np
 import onnxruntime
 
 from uwcql.protos.errors import UwcqlError
+from uwcql.protos.memory import MemoryLayout
 from uwcql.protos.policy_file import not_onnx, verified_card
 from uwcql.protos.tensors import Floats
 from uwcql.support.out_of_memory import lack_of_memory
 
-# Each row fans out over the dropout masks, and this many keep that within the CPU's cache.
+# The graph computes each row once for each dropout mask. With this many rows at a time, that fits the CPU's cache.
 ROWS_PER_PASS = 32
 # A large batch is shared out over the cores, in place of onnxruntime's own threads, which would spin.
 ROWS_PER_THREAD, HELPERS = 64, min(os.cpu_count() or 1, 4) - 1
@@ -27,6 +29,8 @@ def open_session(content: bytes) -> onnxruntime.InferenceSession:
 
 
 class PolicyGraph:
+    """A policy file that has passed its checks, ready to run. `source` is what error messages call it."""
+
     def __init__(self, content: bytes, source: object) -> None:
         self.card = verified_card(content, source)
         try:
@@ -35,19 +39,37 @@ class PolicyGraph:
             if lack_of_memory(error):
                 raise UwcqlError(f"There is not enough memory to load {source}.") from error
             raise not_onnx(source, error) from error
+        self.memory_layout = MemoryLayout(self.card)
+        self._lacks_next_memory = all(output.name != "next_memory" for output in self._session.get_outputs())
 
-    def run(self, outputs: Sequence[str], inputs: dict[str, Floats]) -> list[Floats]:
+    def run(self, names: Sequence[str], inputs: dict[str, Floats]) -> list[Floats]:
+        """The outputs called `names`, in that order. Every file has `next_memory` here, however old it is."""
+        if self._lacks_next_memory and "next_memory" in names:
+            return self._run_and_join_memory(tuple(names), inputs)
+        if len(inputs["observation"]) > ROWS_PER_PASS:
+            return self._run_in_passes(names, inputs)
+        outputs: list[Floats] = self._session.run(names, inputs)
+        return outputs
+
+    def _run_and_join_memory(self, names: tuple[str, ...], inputs: dict[str, Floats]) -> list[Floats]:
+        """`run` for a file that was written before graphs returned `next_memory`, and gives only its parts."""
+        stored = _with_parts_of_memory(names)
+        outputs = dict(zip(stored, self.run(stored, inputs), strict=True))
+        observations, evidence = inputs["observation"], outputs["evidence"]
+        if rows_without_memory := len(observations) - len(evidence):
+            evidence = np.pad(evidence, ((0, rows_without_memory), (0, 0)))
+        outputs["next_memory"] = self.memory_layout.join(observations, outputs["action"], evidence)
+        return [outputs[name] for name in names]
+
+    def _run_in_passes(self, names: Sequence[str], inputs: dict[str, Floats]) -> list[Floats]:
         rows = len(inputs["observation"])
-        if rows <= ROWS_PER_PASS:
-            results: list[Floats] = self._session.run(outputs, inputs)
-            return results
         starts = range(0, rows, ROWS_PER_PASS)
         untaken, passes = iter(starts), dict[int, list[Floats]]()
 
         def take_passes() -> None:
             for start in untaken:
                 part = {name: values[start : start + ROWS_PER_PASS] for name, values in inputs.items()}
-                passes[start] = self._session.run(outputs, part)
+                passes[start] = self._session.run(names, part)
 
         # This thread takes passes too, so it never waits for helpers that are busy with another request.
         helping = [_helpers.submit(take_passes) for _ in range(min(HELPERS, (rows - 1) // ROWS_PER_THREAD))]
@@ -56,3 +78,8 @@ class PolicyGraph:
             if not helper.cancel():
                 helper.result()
         return [np.concatenate(parts) for parts in zip(*map(passes.get, starts), strict=True)]
+
+
+@cache
+def _with_parts_of_memory(names: tuple[str, ...]) -> list[str]:
+    return list({*names, "action", "evidence"} - {"next_memory"})

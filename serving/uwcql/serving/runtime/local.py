@@ -18,6 +18,8 @@ from uwcql.support import defaults
 
 
 class LocalPolicy:
+    """A `Policy` that needs no server. It gives the answers that a server of the same file would."""
+
     def __init__(
         self,
         path: str | Path = defaults.POLICY_FILE,
@@ -34,7 +36,7 @@ class LocalPolicy:
         self.close()
 
     def close(self) -> None:
-        """A file holds nothing open. This lets one program take a file or a client."""
+        """Does nothing. It is here so that a program can treat a local policy and a client alike."""
 
     def act(self, observation: Observation) -> Step:
         return self._decide(observation_array(observation, self.card), None)
@@ -51,9 +53,11 @@ class LocalPolicy:
 
 
 class LocalEpisode(nullcontext["LocalEpisode"], SplitSteps):
+    """An `Episode` of a local policy. `send` decides at once, and keeps the answer for `receive`."""
+
     def __init__(self, policy: LocalPolicy) -> None:
         super().__init__(self)
-        self._model, self._lanes = policy.model, Lanes()
+        self._model, self._lanes = policy.model, Lanes(policy.model.memory_layout)
         self._answers: deque[Step] = deque()
 
     def send(
@@ -62,7 +66,7 @@ class LocalEpisode(nullcontext["LocalEpisode"], SplitSteps):
         given = observation_array(observation, self._model.card)
         rows = as_rows(given, "observation", self._model.observation_size)
         applied = None if applied_action is None else as_floats(applied_action, "applied action")
-        step, _ = self._model.step(rows, self._lanes.of_rows(lane_ids(lanes), rows, applied, self._model.action_size))
+        step, _ = self._model.step(rows, self._lanes.for_step(lane_ids(lanes), rows, applied, self._model.action_size))
         self._answers.append(step if given.ndim == 2 else step.row(0))
         self.unanswered += 1
 

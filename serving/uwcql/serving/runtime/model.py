@@ -1,46 +1,29 @@
-"""One loaded policy file with its alarm. It decides for rows that have been checked, from any number of streams."""
+"""One loaded policy file with its alarm: from observations to a `Step`."""
 
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from uwcql.client.policy import OUTPUTS, Step
-from uwcql.protos.card import default_action_names
 from uwcql.protos.digests import layout_of
 from uwcql.protos.errors import PolicyError, UwcqlError, first_line
-from uwcql.protos.memory import MemoryLayout
-from uwcql.protos.packed_pb2 import PackedResponse
 from uwcql.protos.policy_file import file_version
-from uwcql.protos.policy_pb2 import LaneState, Layout
+from uwcql.protos.policy_pb2 import Layout
 from uwcql.protos.tensors import Floats
-from uwcql.serving.runtime.alarm import SUSPECTS, AlarmSettings, suspects
+from uwcql.serving.runtime.alarm import MAX_SUSPECTS, AlarmSettings, suspects
 from uwcql.serving.runtime.checks import actions_for, all_finite, as_rows
 from uwcql.serving.runtime.graph import PolicyGraph
-from uwcql.serving.runtime.lanes import Lane
+from uwcql.serving.runtime.lanes import Lane, SavedLane
+from uwcql.serving.runtime.signature import Signature
 from uwcql.support.out_of_memory import unless_out_of_memory
 
 
-class Shape(NamedTuple):
-    """What a client's code depends on."""
-
-    observations: tuple[str, ...]
-    actions: tuple[str, ...]
-    has_q: bool
-    action_bounds: tuple[tuple[float, float], ...]
-
-    def __str__(self) -> str:
-        observations, actions = (
-            f"{len(names)} {kind} ({', '.join(names)[:300]})"
-            for kind, names in (("observations", self.observations), ("actions", self.actions))
-        )
-        bounds = ", ".join(f"{np.float32(low)!s} to {np.float32(high)!s}" for low, high in self.action_bounds)[:300]
-        return f"{observations}, {actions} within {bounds}, and {'a' if self.has_q else 'no'} critic"
-
-
 class Model:
+    """One version of a policy. It keeps nothing of an episode, so any number of episodes and threads may share it."""
+
     def __init__(self, path: Path, alarm: AlarmSettings) -> None:
         if not path.is_file():
             raise UwcqlError(f"There is no policy file at {path}. `uwcql export` writes one from a run.")
@@ -49,19 +32,13 @@ class Model:
         self.card = card = self._graph.card
         self.observation_size, self.action_size = card.observation_size, card.action_size
         self.outputs = [name for name in OUTPUTS if name not in card.absent_outputs]
-        self._episode_outputs = [*self.outputs[:-1], "episode_uncertainty", "level", "evidence"]
-        self._lacks_q = len(self.outputs) < len(OUTPUTS)
-        actions = card.action_names or default_action_names(self.action_size)
-        bounds = tuple(zip(card.action_low, card.action_high, strict=False))
-        self.shape = Shape(tuple(card.observation_names), tuple(actions), not self._lacks_q, bounds)
-        self.layout = layout_of(card)
-        self.layout_reply = PackedResponse(layout=self.layout).SerializeToString()  # to append to another
+        self._step_outputs = [name for name in self.outputs if name != "uncertainty"]
+        self._step_outputs += "episode_uncertainty", "level", "next_memory"
+        self.signature, self.digests = Signature.of(card), layout_of(card)
+        self.memory_layout = self._graph.memory_layout
         try:
             self._low, self._high = np.array([card.action_low, card.action_high], np.float32)[:, None]
             self._threshold, self._fallback = np.array([alarm.threshold(card.calibration)], np.float32), None
-            self._no_step = bytes(4 * (self.observation_size + self.action_size))
-            self._no_evidence = bytes(4 * MemoryLayout(card).channels)
-            self.memory_bytes = len(self._no_step) + len(self._no_evidence)
             self._try_out()
         except Exception as error:
             unless_out_of_memory(error)
@@ -73,18 +50,24 @@ class Model:
         self.has_fallback = self._fallback is not None
 
     def check_actions(self, expected: Layout) -> None:
-        own = self.layout
+        """Refuse a client that expects other actions or bounds than this model's. A digest of 0 expects nothing."""
+        own = self.digests
         if expected.actions not in (0, own.actions) or expected.action_bounds not in (0, own.action_bounds):
             raise PolicyError(
-                f"The model's actions are not those that this client began with: it now has {self.shape}. "
+                f"The model's actions are not those that this client began with: it now has {self.signature}. "
                 "Check that they suit your plant, then call `info()` on the client, and open a new episode.",
                 "FAILED_PRECONDITION",
             )
 
-    def in_own_order(self, rows: Floats, names: Sequence[str], layout: int) -> Floats:
-        """Rows whose columns are `names`. If there are none, `layout` is the order that their sender expects."""
-        own = self.shape.observations
-        if tuple(names := names[: len(own) + 1]) == own or (not names and layout in (0, self.layout.observations)):
+    def in_own_order(self, rows: Floats, names: Sequence[str], expected_digest: int) -> Floats:
+        """`rows`, whose columns are called `names`, with the columns in this model's order.
+
+        Without names they cannot be reordered, and are refused if `expected_digest` is that of another order.
+        """
+        own = self.signature.observations
+        if tuple(names := names[: len(own) + 1]) == own or (
+            not names and expected_digest in (0, self.digests.observations)
+        ):
             return rows
         if sorted(names) != sorted(own):
             raise PolicyError(
@@ -95,80 +78,92 @@ class Model:
         places = {name: index for index, name in enumerate(names)}
         return rows.take([places[name] for name in own], axis=1)
 
-    def restore(self, lane: Lane, state: LaneState, memory_is_ours: bool) -> None:
-        """Take a lane over from another stream. Another version's memory is on other scales, and is left out."""
-        named = [name for name in state.suspects[:SUSPECTS] if name in self.shape.observations]
-        if state.suspects and not named:
+    def restore(self, lane: Lane, saved: SavedLane, is_same_version: bool) -> None:
+        """Put a new lane in the state that a client saved. Another version's memory is on other scales, so is left."""
+        named = [name for name in saved.suspects[:MAX_SUSPECTS] if name in self.signature.observations]
+        if saved.suspects and not named:
             raise PolicyError("The episode's alarm names sensors that this model lacks.", "FAILED_PRECONDITION")
         lane.suspects, lane.alarmed_at = tuple(named), time.monotonic()
-        if memory_is_ours and (memory := state.memory):
-            if len(memory) != self.memory_bytes or not all_finite(np.frombuffer(memory, np.float32)):
+        if is_same_version and (memory := saved.memory):
+            if len(memory) != self.memory_layout.size_bytes or not all_finite(np.frombuffer(memory, np.float32)):
                 raise PolicyError("A lane's memory is not one that this model gave.")
-            split = len(self._no_step)
-            lane.last_step, lane.evidence = b"" if state.missed_step else memory[:split], memory[split:]
+            lane.memory = self.memory_layout.without_step(memory) if saved.missed_step else memory
+            lane.has_last_step = not saved.missed_step
 
     def checked(self, observations: Floats, proposed_actions: Floats | None = None) -> tuple[Floats, Floats | None]:
-        """A call's one row or batch, as the arguments of `decide`."""
+        """Check a call's arrays, each one row or a batch, and return them as the batches that `decide` takes."""
         rows = as_rows(observations, "observation", self.observation_size)
         if proposed_actions is None:
             return rows, None
         return rows, actions_for(rows, proposed_actions, "proposed action", self.action_size)
 
     def decide(self, observations: Floats, proposed_actions: Floats | None = None) -> Step:
-        """With no memory."""
+        """Decide for a checked batch outside any episode, so with no memory and no alarm.
+
+        With `proposed_actions`, the scores are those of the proposals, and the actions are still the policy's.
+        """
         inputs = {"observation": observations}
         if proposed_actions is not None:
             inputs["proposed_action"] = proposed_actions
-        rows = len(observations)
-        quiet = np.zeros(rows, np.float32), np.zeros(rows, bool), np.zeros(rows, bool), [()] * rows
-        return Step._make([*self._run(self.outputs, inputs), *quiet])
+        outputs, rows = self._run(self.outputs, inputs), len(observations)
+        no_alarm = np.zeros(rows, np.float32), np.zeros(rows, bool), np.zeros(rows, bool), [()] * rows
+        return Step._make([*map(outputs.get, OUTPUTS), *no_alarm])
 
     def step(self, observations: Floats, lanes: Sequence[Lane]) -> tuple[Step, int]:
-        """The next step of each row's episode, and how many alarms it raised. The lanes change only if it succeeds."""
-        rows, memory, first = len(lanes), list[bytes](), []
+        """Decide the next step of each lane, from its row of a checked batch. Returns it and the count of new alarms.
+
+        The lanes change only if it succeeds.
+        """
+        rows, layout = len(lanes), self.memory_layout
+        gathered, first = list[bytes](), []
         for row, lane in enumerate(lanes):
-            memory += lane.last_step or self._no_step, lane.evidence or self._no_evidence
-            if not lane.last_step:
+            gathered.append(lane.memory)
+            if not lane.has_last_step:
                 first.append(row)
-        inputs = {
-            "observation": observations,
-            "memory": np.ndarray((rows, self.memory_bytes // 4), np.float32, b"".join(memory)),
-        }
-        names = [*self._episode_outputs, "uncertainty"] if first else self._episode_outputs
-        actions, q_value, q_variance, novelty, uncertainty, levels, evidence, *alone = self._run(names, inputs)
-        if first:  # they follow nothing, so they are judged as a call would be, and their evidence stands still
-            kept = inputs["memory"][first, len(self._no_step) // 4 :]
-            uncertainty[first], levels[first], evidence[first] = alone[0][first], kept.max(axis=1), kept
+        memories = np.ndarray((rows, layout.size), np.float32, b"".join(gathered))
+        names = [*self._step_outputs, "uncertainty"] if first else self._step_outputs
+        outputs = self._run(names, {"observation": observations, "memory": memories})
+        actions, uncertainty = outputs["action"], outputs["episode_uncertainty"]
+        levels, next_memories = outputs["level"], outputs["next_memory"]
+        if first:  # with no step before to compare with, they are scored like a call, and their evidence stands still
+            uncertainty[first] = outputs["uncertainty"][first]
+            levels[first] = layout.carry_evidence(memories, next_memories, first)
         levels /= self._threshold
 
-        alarm, fallback, blamed, raised = np.zeros(rows, bool), np.zeros(rows, bool), [], 0
+        alarm, fallback, blamed, new_alarms = np.zeros(rows, bool), np.zeros(rows, bool), [], 0
         for row, level in enumerate(levels.tolist()):
-            lane = lanes[row]
+            lane, memory = lanes[row], next_memories[row].tobytes()
             if lane.suspects or level > 1:
-                now, alarm[row] = time.monotonic(), True
-                if not lane.suspects:
-                    raised += 1
-                    lane.suspects, lane.alarmed_at, lane.sustained_since = suspects(evidence[row], self.card), now, None
-                lane.sustained_since = (lane.sustained_since or now) if level > 1 else None
+                alarm[row] = True
+                new_alarms += self._update_alarm(lane, level, next_memories[row])
                 if self._fallback is not None:
                     actions[row], fallback[row] = self._fallback, True
+                    memory = layout.with_action(memory, actions[row])
             blamed.append(lane.suspects)
-            step = observations[row].tobytes() + actions[row].tobytes()
             if lane.recording:
-                lane.recording.add(lane.last_step, step, bool(lane.suspects))
-            lane.last_step, lane.evidence = step, evidence[row].tobytes()
-        return Step(actions, q_value, q_variance, novelty, uncertainty, levels, alarm, fallback, blamed), raised
+                lane.recording.add(lane.memory if lane.has_last_step else b"", memory, bool(lane.suspects))
+            lane.memory, lane.has_last_step = memory, True
+        q_value, q_variance, novelty = outputs.get("q_value"), outputs.get("q_variance"), outputs["novelty"]
+        return Step(actions, q_value, q_variance, novelty, uncertainty, levels, alarm, fallback, blamed), new_alarms
 
-    def _run(self, names: list[str], inputs: dict[str, Floats]) -> list[Any]:
-        """The Q outputs of a policy that lacks them are None."""
-        outputs: list[Any] = self._graph.run(names, inputs)
-        actions = outputs[0]
+    def _update_alarm(self, lane: Lane, level: float, memory: Floats) -> bool:
+        """Turn the lane's alarm on or keep it on, and time how long its level has been high. True if it was off."""
+        now, is_new = time.monotonic(), not lane.suspects
+        if is_new:
+            lane.suspects = suspects(self.memory_layout.evidence_by_sensor(memory), self.signature.observations)
+            lane.alarmed_at, lane.sustained_since = now, None
+        lane.sustained_since = (lane.sustained_since or now) if level > 1 else None
+        return is_new
+
+    def _run(self, names: list[str], inputs: dict[str, Floats]) -> dict[str, Floats]:
+        """The graph's outputs by name. It raises rather than return one that is not finite, or a wild action."""
+        values: list[Any] = self._graph.run(names, inputs)
+        outputs = dict(zip(names, values, strict=False))
+        actions = outputs["action"]
         # Searching bytes is the quickest test of a short array. NaN passes it, and is caught next.
         within_bounds = 1 not in (actions < self._low).tobytes() + (actions > self._high).tobytes()
-        if not (within_bounds and all_finite(np.frombuffer(b"".join(outputs), np.float32))):
+        if not (within_bounds and all_finite(np.frombuffer(b"".join(values), np.float32))):
             raise PolicyError("The model's answer was not finite or not within bounds, and was withheld.", "INTERNAL")
-        if self._lacks_q:
-            outputs[1:1] = None, None
         return outputs
 
     def _try_out(self) -> None:
@@ -182,4 +177,4 @@ class Model:
         observations = np.array([card.calibration.observation_means], np.float32)
         if self.decide(observations).action.shape != (1, self.action_size):
             raise ValueError("its actions do not have the size that its card gives")
-        self.step(observations, [Lane()])
+        self.step(observations, [Lane(self.memory_layout.blank())])

@@ -9,6 +9,8 @@ _STANDARD_FIELDS = {*vars(logging.makeLogRecord({})), "message"}
 
 
 class JsonFormatter(logging.Formatter):
+    """Writes a record's message as `event`, and each of its `extra` values as a field."""
+
     def format(self, record: logging.LogRecord) -> str:
         time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
         entry: dict[str, object] = {"time": time, "level": record.levelname.lower(), "event": record.getMessage()}
@@ -20,5 +22,6 @@ class JsonFormatter(logging.Formatter):
 
 
 def log_as_json() -> None:
+    """Switch the root logger's handlers to JSON."""
     for handler in logging.getLogger().handlers:
         handler.setFormatter(JsonFormatter())

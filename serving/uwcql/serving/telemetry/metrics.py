@@ -17,6 +17,7 @@ from uwcql.protos.tensors import Floats
 
 
 def one_two_five(first_power: int, last_power: int) -> list[float]:
+    """Bucket bounds at 1, 2 and 5 times each power of ten in this range."""
     return [float(f"{digit}e{power}") for power in range(first_power, last_power + 1) for digit in (1, 2, 5)]
 
 
@@ -25,7 +26,7 @@ NOVELTY_BUCKETS = [0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0, 1.1, 1.25, 1.5, 2.0, 3.0, 
 # The variance is in squared reward units, which differ by orders of magnitude between tasks.
 Q_VARIANCE_BUCKETS = one_two_five(-4, 6)
 DURATION_BUCKETS = [25e-6, 50e-6, 75e-6, 1e-4, 1.5e-4, 2e-4, 3e-4, 5e-4, *one_two_five(-3, -1), 1.0]
-# Drift is a mean over about this many decisions, and one reading counts for this many deviations at most.
+# Drift is a running mean over about `DRIFT_DECISIONS`. One wild reading counts as `DRIFT_CAP` deviations at most.
 DRIFT_DECISIONS, DRIFT_CAP = 1000, 100
 # Decisions are tallied this many at a time, or at a scrape, so that each one costs only an append.
 TALLIED_TOGETHER = 256
@@ -34,7 +35,7 @@ Labels = dict[str, str]
 
 
 class Histogram:
-    """prometheus_client's takes a lock and walks its buckets for each row."""
+    """A histogram that counts a whole array at once. prometheus_client's takes a lock and a loop for each value."""
 
     def __init__(self, name: str, documentation: str, bounds: list[float]) -> None:
         self._name, self._documentation, self._bounds = name, documentation, np.array(bounds)
@@ -67,7 +68,7 @@ def gauge(name: str, documentation: str, labels: Labels, value: float) -> Metric
 
 
 class ModelMetrics:
-    """Every histogram counts decisions (rows). They go on across a model's versions."""
+    """The counts, histograms and drift of one model name, across its versions. Each row is one decision."""
 
     def __init__(self, model: str, card: ModelCard) -> None:
         self._labels = {"model": model}
@@ -92,7 +93,7 @@ class ModelMetrics:
                 self._tally()
 
     def families(self, card: ModelCard) -> list[Metric]:
-        """Drift is told against `card`, the current version's."""
+        """The metrics for a scrape. Drift is measured from the healthy means in `card`, the current version's."""
         with self._lock:
             self._tally()
             histograms = [self._uncertainty, self._novelty, self._duration]

@@ -10,16 +10,19 @@ from typing import Any
 import grpc
 
 from uwcql.client.credentials import checked_token, read_pem
-from uwcql.protos.errors import UwcqlError
-from uwcql.serving.engine.admission import Admission, Context
+from uwcql.protos.errors import PolicyError, UwcqlError
+from uwcql.serving.addresses import host_and_port, resolve
+from uwcql.serving.engine.core import Engine
+from uwcql.serving.engine.session import Session
 from uwcql.serving.options import ServerOptions
+from uwcql.serving.transports.grpc.handlers import Context, stream_handler
 from uwcql.serving.transports.grpc.open_inference import HEALTH_METHODS
 
 UNIX = "unix:"
 
 
 def listen(server: grpc.aio.Server, options: ServerOptions) -> str:
-    """Returns the address that clients use."""
+    """Bind the server's main port, unless that would expose it unprotected. Returns the address for clients."""
     if options.host.startswith(UNIX):
         _check_unused(Path(options.host.removeprefix(UNIX)))
         bind(server, options.host, "--host", _credentials(options))
@@ -30,10 +33,11 @@ def listen(server: grpc.aio.Server, options: ServerOptions) -> str:
             f"Anyone who can reach {options.host} could use the server. "
             "Set --tls-cert and --tls-key or a token, or pass --insecure if you trust that network."
         )
-    return join(host, bind(server, join(host, options.port), "--port", _credentials(options)))
+    return host_and_port(host, bind(server, host_and_port(host, options.port), "--port", _credentials(options)))
 
 
 def bind(server: grpc.aio.Server, address: str, option: str, credentials: grpc.ServerCredentials | None = None) -> int:
+    """Returns the port that was bound. A failure tells the user to change `option`."""
     try:
         return server.add_secure_port(address, credentials) if credentials else server.add_insecure_port(address)
     except RuntimeError:
@@ -43,20 +47,8 @@ def bind(server: grpc.aio.Server, address: str, option: str, credentials: grpc.S
         ) from None
 
 
-def resolve(host: str) -> str:
-    """One address for a name, IPv4 first. Given `localhost`, gRPC would settle for ::1 when 127.0.0.1 is busy."""
-    try:
-        return str(min(socket.getaddrinfo(host.strip("[]"), None, type=socket.SOCK_STREAM))[4][0])
-    except (OSError, UnicodeError) as error:
-        raise UwcqlError(f"Cannot listen on the host {host!r}: {error}") from None
-
-
-def join(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-
-
 def _check_unused(path: Path) -> None:
-    """gRPC would silently take the socket away from a server that is using it."""
+    """Refuse a Unix socket that another server listens on, which gRPC would silently take over."""
     if path.is_socket():
         with socket.socket(socket.AF_UNIX) as probe:
             if probe.connect_ex(str(path)) == 0:
@@ -83,11 +75,10 @@ def _credentials(options: ServerOptions) -> grpc.ServerCredentials | None:
 
 
 class TokenCheck(grpc.aio.ServerInterceptor):
-    """Every method but those of health needs `authorization: Bearer TOKEN`."""
+    """Refuses a request without `authorization: Bearer TOKEN`, unless it only asks about health."""
 
-    def __init__(self, token: str, gate: Admission) -> None:
-        self._token, self._gate = checked_token(token).encode(), gate
-        self._refusal: grpc.RpcMethodHandler[Any, Any] = grpc.stream_stream_rpc_method_handler(self._refuse)
+    def __init__(self, token: str, engine: Engine) -> None:
+        self._token, self._refusal = checked_token(token).encode(), stream_handler(engine, _refuse)
 
     async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any) -> Any:
         method = handler_call_details.method
@@ -97,8 +88,6 @@ class TokenCheck(grpc.aio.ServerInterceptor):
             return await continuation(handler_call_details)
         return self._refusal
 
-    async def _refuse(self, _: object, context: Context) -> None:
-        self._gate.errors["", "UNAUTHENTICATED"] += 1
-        await context.abort(
-            grpc.StatusCode.UNAUTHENTICATED, "The server needs a bearer token, and got none or a wrong one."
-        )
+
+async def _refuse(_session: Session, _context: Context) -> None:
+    raise PolicyError("The server needs a bearer token, and got none or a wrong one.", "UNAUTHENTICATED")

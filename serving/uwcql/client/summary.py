@@ -1,15 +1,10 @@
-"""What `inspect` says of a policy file or a live server."""
+"""What `uwcql inspect` says of a live server."""
 
 from typing import Any
 
-from uwcql.client import PolicyClient, PolicyError
+from uwcql.client.remote import PolicyClient
 from uwcql.protos.card import card_to_dict
-from uwcql.serving.runtime.local import LocalPolicy
-
-
-def summarize_file(path: str) -> dict[str, Any]:
-    model = LocalPolicy(path).model
-    return {"kind": "policy", "version": model.version, **card_to_dict(model.card)}
+from uwcql.protos.errors import PolicyError
 
 
 def summarize_server(client: PolicyClient) -> dict[str, Any]:
