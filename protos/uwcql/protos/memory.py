@@ -33,7 +33,9 @@ class MemoryLayout:
         self._observation_bytes = _FLOAT_BYTES * card.observation_size
 
     def join(self, observations: Floats, actions: Floats, evidence: Floats | float = 0) -> Floats:
-        """Memories of shape (rows, size), from their parts."""
+        """Memories of shape (rows, size), from their parts. One number for `evidence` fills all its channels."""
+        if isinstance(evidence, np.ndarray):  # a server does this at each step, and it is quicker than what follows
+            return np.concatenate((observations, actions, evidence), axis=1, dtype=np.float32)
         memory = np.empty((len(observations), self.size), np.float32)
         memory[:, self.observation], memory[:, self.action], memory[:, self.evidence] = observations, actions, evidence
         return memory

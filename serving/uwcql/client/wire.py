@@ -17,29 +17,32 @@ class Replies:
     def __init__(self, step: Step, model_version: str) -> None:
         self._step, self._version, self._action_size = step, model_version, step.action.shape[1]
         self._columns = [b"" if values is None else values.tobytes() for values in step[:6]]
+        self._has_alarms = any(step.suspects)
 
-    def encode(self, start: int, rows: int, is_batch: bool, lanes: Sequence[int] = ()) -> bytes:
+    def encode(
+        self, start: int, rows: int, is_batch: bool, lanes: Sequence[int] = (), memories: Sequence[bytes] = ()
+    ) -> bytes:
+        """The reply that holds `rows` rows from `start`. Unless `is_batch`, its one action has no row axis."""
         actions, q_value, q_variance, novelty, uncertainty, alarm_level = self._columns
-        size, part = self._action_size, slice(4 * start, 4 * (start + rows))
-        response = PackedResponse()
+        size, first, end = self._action_size, 4 * start, 4 * (start + rows)  # in bytes
+        part, response = slice(first, end), PackedResponse()
         response.model_version = self._version
         decisions = response.decisions
         action = decisions.action
         if is_batch:
             action.shape.extend((rows, size))
-        action.values = actions[size * part.start : size * part.stop]
+        action.values = actions[size * first : size * end]
         decisions.q_value, decisions.q_variance = q_value[part], q_variance[part]
-        decisions.novelty, decisions.uncertainty, decisions.alarm_level = (
-            novelty[part],
-            uncertainty[part],
-            alarm_level[part],
-        )
-        if any(blamed := self._step.suspects[start : start + rows]):
-            for row, suspects in enumerate(blamed):
+        decisions.novelty, decisions.uncertainty = novelty[part], uncertainty[part]
+        decisions.alarm_level = alarm_level[part]
+        if self._has_alarms:
+            for row, suspects in enumerate(self._step.suspects[start : start + rows]):
                 if suspects:
                     decisions.alarms.add(row=row, suspects=suspects, fallback=bool(self._step.fallback[start + row]))
         if lanes:
             response.lanes.extend(lanes)
+        if memories:
+            response.memories.extend(memories)
         return response.SerializeToString()
 
 

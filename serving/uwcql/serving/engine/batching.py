@@ -55,7 +55,7 @@ class Batcher:
             loop, key = asyncio.get_running_loop(), (request.model, not request.lanes)
             if key not in self._waiting:
                 self._waiting[key] = []
-                loop.call_soon(self._close_unless_growing, key, 0)
+                loop.call_soon(self._close_unless_growing, loop, key, 0)
             self._waiting[key].append((request, settled := loop.create_future()))
             await settled
         if isinstance(request.outcome, Answer):
@@ -63,9 +63,9 @@ class Batcher:
         assert request.outcome
         raise request.outcome
 
-    def _close_unless_growing(self, key: _BatchKey, size_before: int) -> None:
+    def _close_unless_growing(self, loop: asyncio.AbstractEventLoop, key: _BatchKey, size_before: int) -> None:
         if size_before < (size := len(self._waiting[key])) < FULL_BATCH:
-            asyncio.get_running_loop().call_soon(self._close_unless_growing, key, size)
+            loop.call_soon(self._close_unless_growing, loop, key, size)
             return
         if batch := [(request, settled) for request, settled in self._waiting.pop(key) if not settled.cancelled()]:
             _settle([request for request, _ in batch])

@@ -19,7 +19,6 @@ class OpenEpisode:
         self.model = model = named.file.version_or_newest(version)
         self._is_version_asked_for = version == model.version
         self._observations_digest = observations_digest
-        self._expects_own_order = observations_digest in (0, model.digests.observations)
         start_recording = named.recorder.start if named.recorder else lambda: None
         self._lanes = Lanes(model.memory_layout, start_recording, engine.admission.count_lanes)
         named.open_episodes[self._lanes] = model
@@ -44,8 +43,7 @@ class OpenEpisode:
         """
         model = self.model
         rows = as_rows(observations, "observation", model.observation_size)
-        if names or not self._expects_own_order:
-            rows = model.in_own_order(rows, names, self._observations_digest)
+        rows = model.in_own_order(rows, names, self._observations_digest)
         lanes = self._lanes.for_step(lane_ids, rows, applied_actions, model.action_size)
         request = Request(self._named, model, rows, observations.ndim == 2, lanes)
         return await self._batcher.answer(request, alone=self._admission.open_episodes == 1)

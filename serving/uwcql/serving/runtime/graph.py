@@ -3,7 +3,6 @@
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
 
 import numpy as np
 import onnxruntime
@@ -45,21 +44,24 @@ class PolicyGraph:
     def run(self, names: Sequence[str], inputs: dict[str, Floats]) -> list[Floats]:
         """The outputs called `names`, in that order. Every file has `next_memory` here, however old it is."""
         if self._lacks_next_memory and "next_memory" in names:
-            return self._run_and_join_memory(tuple(names), inputs)
+            return self._run_and_join_memory(names, inputs)
         if len(inputs["observation"]) > ROWS_PER_PASS:
             return self._run_in_passes(names, inputs)
         outputs: list[Floats] = self._session.run(names, inputs)
         return outputs
 
-    def _run_and_join_memory(self, names: tuple[str, ...], inputs: dict[str, Floats]) -> list[Floats]:
+    def _run_and_join_memory(self, names: Sequence[str], inputs: dict[str, Floats]) -> list[Floats]:
         """`run` for a file that was written before graphs returned `next_memory`, and gives only its parts."""
-        stored = _with_parts_of_memory(names)
-        outputs = dict(zip(stored, self.run(stored, inputs), strict=True))
-        observations, evidence = inputs["observation"], outputs["evidence"]
+        if "action" not in names:
+            return self._run_and_join_memory([*names, "action"], inputs)[:-1]
+        parts, place = list(names), names.index("next_memory")
+        parts[place] = "evidence"
+        outputs = self.run(parts, inputs)
+        observations, actions, evidence = inputs["observation"], outputs[names.index("action")], outputs[place]
         if rows_without_memory := len(observations) - len(evidence):
             evidence = np.pad(evidence, ((0, rows_without_memory), (0, 0)))
-        outputs["next_memory"] = self.memory_layout.join(observations, outputs["action"], evidence)
-        return [outputs[name] for name in names]
+        outputs[place] = self.memory_layout.join(observations, actions, evidence)
+        return outputs
 
     def _run_in_passes(self, names: Sequence[str], inputs: dict[str, Floats]) -> list[Floats]:
         rows = len(inputs["observation"])
@@ -78,8 +80,3 @@ class PolicyGraph:
             if not helper.cancel():
                 helper.result()
         return [np.concatenate(parts) for parts in zip(*map(passes.get, starts), strict=True)]
-
-
-@cache
-def _with_parts_of_memory(names: tuple[str, ...]) -> list[str]:
-    return list({*names, "action", "evidence"} - {"next_memory"})

@@ -34,7 +34,11 @@ class Model:
         self.outputs = [name for name in OUTPUTS if name not in card.absent_outputs]
         self._step_outputs = [name for name in self.outputs if name != "uncertainty"]
         self._step_outputs += "episode_uncertainty", "level", "next_memory"
-        self.signature, self.digests = Signature.of(card), layout_of(card)
+        self.signature = Signature.of(card)
+        self.digests = own = layout_of(card)
+        # The digests that a client may expect of this model. 0 expects nothing.
+        self._own_order, self._own_actions = (0, own.observations), (0, own.actions)
+        self._own_bounds = (0, own.action_bounds)
         self.memory_layout = self._graph.memory_layout
         try:
             self._low, self._high = np.array([card.action_low, card.action_high], np.float32)[:, None]
@@ -50,9 +54,8 @@ class Model:
         self.has_fallback = self._fallback is not None
 
     def check_actions(self, expected: Layout) -> None:
-        """Refuse a client that expects other actions or bounds than this model's. A digest of 0 expects nothing."""
-        own = self.digests
-        if expected.actions not in (0, own.actions) or expected.action_bounds not in (0, own.action_bounds):
+        """Refuse a client that expects other actions or bounds than this model's."""
+        if expected.actions not in self._own_actions or expected.action_bounds not in self._own_bounds:
             raise PolicyError(
                 f"The model's actions are not those that this client began with: it now has {self.signature}. "
                 "Check that they suit your plant, then call `info()` on the client, and open a new episode.",
@@ -64,10 +67,10 @@ class Model:
 
         Without names they cannot be reordered, and are refused if `expected_digest` is that of another order.
         """
+        if not names and expected_digest in self._own_order:
+            return rows
         own = self.signature.observations
-        if tuple(names := names[: len(own) + 1]) == own or (
-            not names and expected_digest in (0, self.digests.observations)
-        ):
+        if tuple(names := names[: len(own) + 1]) == own:
             return rows
         if sorted(names) != sorted(own):
             raise PolicyError(
@@ -107,7 +110,7 @@ class Model:
             inputs["proposed_action"] = proposed_actions
         outputs, rows = self._run(self.outputs, inputs), len(observations)
         no_alarm = np.zeros(rows, np.float32), np.zeros(rows, bool), np.zeros(rows, bool), [()] * rows
-        return Step._make([*map(outputs.get, OUTPUTS), *no_alarm])
+        return Step._make((*map(outputs.get, OUTPUTS), *no_alarm))
 
     def step(self, observations: Floats, lanes: Sequence[Lane]) -> tuple[Step, int]:
         """Decide the next step of each lane, from its row of a checked batch. Returns it and the count of new alarms.

@@ -41,6 +41,6 @@ CALLS: dict[str, Call] = {"Act": act, "Score": score, "GetModelInfo": model_info
 
 def _reply(session: Session, request: PackedRequest, answer: Answer) -> bytes:
     """The encoded answer, with the model's layout if the client checks layouts and does not know this one yet."""
-    if request.expected.observations or not request.HasField("expected"):
-        return encode_answer(answer)
-    return encode_answer(answer) + encode_layout(session.model)
+    if request.HasField("expected") and not request.expected.observations:
+        return encode_answer(answer) + encode_layout(session.model)
+    return encode_answer(answer)

@@ -35,8 +35,8 @@ def parse_packed(message: bytes, public_type: type[Message]) -> PackedRequest:
     return parse(parse(message, public_type).SerializeToString(), PackedRequest)
 
 
-def encode_answer(answer: Answer, lane_ids: Sequence[int] = ()) -> bytes:
-    return _replies_to(answer.batch).encode(answer.start, answer.rows, answer.has_row_axis, lane_ids)
+def encode_answer(answer: Answer, lane_ids: Sequence[int] = (), memories: Sequence[bytes] = ()) -> bytes:
+    return _replies_to(answer.batch).encode(answer.start, answer.rows, answer.has_row_axis, lane_ids, memories)
 
 
 def encode_layout(model: Model) -> bytes:

@@ -41,18 +41,17 @@ class EpisodeStream:
         episode = self._episode or self._open(request)
         try:
             observation = request.observation
+            lane_ids: Sequence[int] = ()
             if 0 < len(message) - BARE_OVERHEAD <= len(observation.values):  # most steps carry nothing else
                 answer = await episode.step(read_tensor(observation, "observation"))
-                reply = encode_answer(answer)
             else:
                 _end_and_clear(episode, request)  # these count even if the step is refused
                 lane_ids, has_applied = request.lanes[:], request.HasField("applied_action")
                 applied = read_tensor(request.applied_action, "applied action") if has_applied else None
                 observations = read_tensor(observation, "observation")
                 answer = await episode.step(observations, lane_ids, applied, request.observation_names)
-                reply = encode_answer(answer, lane_ids)
-            if self._is_resumable and episode.memory_bytes() <= MAX_MEMORY_BYTES:
-                reply += PackedResponse(memories=answer.memories()).SerializeToString()
+            sends_memories = self._is_resumable and episode.memory_bytes() <= MAX_MEMORY_BYTES
+            reply = encode_answer(answer, lane_ids, answer.memories() if sends_memories else ())
         except Exception as error:
             if not self._is_resumable:
                 raise
