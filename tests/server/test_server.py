@@ -7,7 +7,6 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from pathlib import Path
 
 import grpc
 import numpy as np
@@ -20,12 +19,12 @@ from helpers import free_port, metric, point_arrays, refusal, serving, uwcql, wa
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal, assert_equal
+from tiny_policies import edited
 
 from uwcql.client import PolicyClient, PolicyError
 from uwcql.client.protocol import CHANNEL_OPTIONS
 from uwcql.protos import limits, policy_pb2
 from uwcql.protos.errors import UwcqlError
-from uwcql.protos.policy_file import sealed
 from uwcql.serving import LocalPolicy, PolicyServer
 
 ROW = [1100.0, 7.0]
@@ -39,21 +38,32 @@ def channel(server):
 
 
 @pytest.mark.parametrize("observation", [ROW, [ROW], ROWS], ids=["row", "batch-of-one", "batch"])
-def test_calls_and_streams_answer_as_the_file_does(client, point_policy, observation):
-    local = LocalPolicy(point_policy)
-    leading = np.shape(observation)[:-1]
-    with client.episode() as episode, local.episode() as local_episode:
-        for remote_way, local_way in ((client, local), (episode, local_episode), (episode, local_episode)):
-            step = remote_way.act(observation)
-            assert [np.shape(field) for field in step[:-1]] == [(*leading, 1)] + [leading] * 7
-            assert_equal(tuple(step), tuple(local_way.act(observation)))
-    proposal = np.full((*leading, 1), 20)
-    assert_equal(tuple(client.score(observation, proposal)), tuple(local.score(observation, proposal)))
+@pytest.mark.parametrize("file", ["tiny_policy", "exported_policy"])
+def test_calls_and_streams_answer_as_the_file_does(request, file, observation):
+    policy, leading = request.getfixturevalue(file), np.shape(observation)[:-1]
+    local, proposal = LocalPolicy(policy), np.full((*leading, 1), 20)
+    with PolicyServer(policy, port=0, metrics_port=0) as server, PolicyClient(server.address) as client:
+        with client.episode() as episode, local.episode() as local_episode:
+            for remote_way, local_way in ((client, local), (episode, local_episode), (episode, local_episode)):
+                step = remote_way.act(observation)
+                assert [np.shape(field) for field in step[:-1]] == [(*leading, 1)] + [leading] * 7
+                assert_equal(tuple(step), tuple(local_way.act(observation)))
+        assert_equal(tuple(client.score(observation, proposal)), tuple(local.score(observation, proposal)))
+
+
+def test_each_output_reaches_its_own_field(client):
+    no_alarm = (False, False, ())
+    assert_equal(tuple(client.act([1064, 7])), ([34], -0.5, 0.125, 0.5, 0.25, 0, *no_alarm))
+    assert_equal(tuple(client.score([1064, 7], [66])), ([34], -1, 0.25, 1, 0.5, 0, *no_alarm))
+    with client.episode() as episode:
+        assert_equal(tuple(episode.act([1064, 7])), ([34], -0.5, 0.125, 0.5, 0.25, 0, *no_alarm))
+        # 16 short of 1048, where that action should have led.
+        assert_equal(tuple(episode.act([1032, 7])), ([42], -0.25, 0.0625, 0.25, 0.5, 0.5, *no_alarm))
 
 
 def test_an_episode_can_be_held_without_with(client):
     episode = client.episode()
-    assert episode.act(ROW).action < 50
+    assert episode.act(ROW).action == 25
     episode.close()
     assert refusal(episode.act, ROW)[0] == "FAILED_PRECONDITION"
 
@@ -84,7 +94,7 @@ def test_bad_observations_are_refused_and_the_server_goes_on(client, observation
             code, message = refusal(call, observation)
             assert code == "INVALID_ARGUMENT"
             assert cause in message
-    assert client.act(ROW).action < 50
+    assert client.act(ROW).action == 25
 
 
 def test_bad_proposals_and_lanes_are_refused(client):
@@ -94,7 +104,7 @@ def test_bad_proposals_and_lanes_are_refused(client):
         assert all("whole numbers" in refusal(episode.act, ROW, lanes)[1] for lanes in ([-1], 3, None))
         assert episode.act([ROW, ROW], lanes=np.array([9, 4])).action.shape == (2, 1)
         assert "a lane of its own" in refusal(episode.act, [ROW, ROW], [4, 4])[1]
-        assert episode.act(ROW).action < 50
+        assert episode.act(ROW).action == 25
 
 
 @pytest.mark.parametrize("timeout", [None, "5", 0, np.inf, np.nan])
@@ -138,30 +148,29 @@ def test_any_message_is_answered_within_bounds_or_refused(channel, message):
         assert 0 <= min(actions) <= max(actions) <= 100
 
 
-def test_a_broken_models_action_is_withheld(point_policy):
-    model = onnx.load(point_policy)
-    # The square root of the action less 25: NaN for low actions.
-    [producer] = [node for node in model.graph.node if "action" in node.output]
-    producer.output[0] = "sound"
-    model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32(25), "offset"))
-    make = onnx.helper.make_node
-    model.graph.node.extend([make("Sub", ["sound", "offset"], ["less"]), make("Sqrt", ["less"], ["action"])])
-    Path("broken.onnx").write_bytes(sealed(model.SerializeToString()))
+def test_a_broken_models_action_is_withheld(tiny_policy):
+    def take_the_root_of_the_action_less_25(graph):  # which is NaN for low actions
+        [producer] = [node for node in graph.node if "action" in node.output]
+        producer.output[0] = "sound"
+        graph.initializer.append(onnx.numpy_helper.from_array(np.float32(25), "shift"))
+        make = onnx.helper.make_node
+        graph.node.extend([make("Sub", ["sound", "shift"], ["less"]), make("Sqrt", ["less"], ["action"])])
+
+    edited(tiny_policy, "broken.onnx", take_the_root_of_the_action_less_25)
     with PolicyServer("broken.onnx", port=0, metrics_port=0) as server, PolicyClient(server.address) as client:
         assert refusal(client.act, [1150, 7])[0] == "INTERNAL"
-        assert client.act([850, 7]).action > 0
+        assert client.act([844, 7]).action == 8
         assert metric(server.metrics_url, "uwcql_errors_total", model="broken", code="INTERNAL") == 1
 
 
-def test_concurrent_clients_get_their_own_answers(client, point_policy):
+def test_concurrent_clients_get_their_own_answers(client):
     def run(rows):
         with client.episode() as episode:
             return [episode.act(row).action for row in rows]
 
-    local = LocalPolicy(point_policy)
     with ThreadPoolExecutor(6) as pool:
         served = np.concatenate(list(pool.map(run, np.split(ROWS, 6))))
-    assert_array_equal(served, [local.act(row).action for row in ROWS])
+    assert_array_equal(served, np.clip(50 - (ROWS[:, :1] - 1000) / 4, 0, 100))
 
 
 def test_health_and_a_call_made_through_reflection(channel):
@@ -175,7 +184,7 @@ def test_health_and_a_call_made_through_reflection(channel):
         '{"observation": {"values": [1100, 7]}}', message_factory.GetMessageClass(method.input_type)()
     )
     reply = channel.unary_unary("/uwcql.v1.PolicyService/Act")(request.SerializeToString())
-    assert message_factory.GetMessageClass(method.output_type).FromString(reply).decisions.action.values[0] < 50
+    assert message_factory.GetMessageClass(method.output_type).FromString(reply).decisions.action.values == [25]
 
 
 def test_metrics_count_decisions(server, client):
@@ -198,21 +207,21 @@ def test_metrics_count_decisions(server, client):
     assert scraped("model_info", env_id="Point-v0", dataset="point") == 1
 
 
-def test_a_file_name_stays_text_in_labels(point_policy, tmp_path):
+def test_a_file_name_stays_text_in_labels(tiny_policy, tmp_path):
     name = 'a"} 1\nb\\'
-    (tmp_path / f"{name}.onnx").symlink_to(point_policy)
+    (tmp_path / f"{name}.onnx").symlink_to(tiny_policy)
     with PolicyServer(f"{name}.onnx", port=0, metrics_port=0) as server:
         assert metric(server.metrics_url, "uwcql_decisions_total", model=name) == 0
 
 
-def test_a_busy_port_is_an_error(server, point_policy):
+def test_a_busy_port_is_an_error(server, tiny_policy):
     port = int(server.address.split(":")[1])
     for host in ("127.0.0.1", "localhost"):
         with pytest.raises(UwcqlError, match=f"127.0.0.1:{port}: the port is in use"):
-            PolicyServer(point_policy, host=host, port=port, metrics_port=0)
+            PolicyServer(tiny_policy, host=host, port=port, metrics_port=0)
     spare = free_port()
     with pytest.raises(UwcqlError, match="--metrics-port"):
-        PolicyServer(point_policy, port=spare, metrics_port=port)
+        PolicyServer(tiny_policy, port=spare, metrics_port=port)
     socket.create_server(("127.0.0.1", spare)).close()  # the failed server let go of its gRPC port
 
 
@@ -222,11 +231,12 @@ def test_a_proxy_setting_does_not_capture_calls(server):
         assert uwcql("health", server.address, env=env).stdout == "SERVING\n"
 
 
-def test_deadlines_are_per_step_and_a_frozen_or_dead_server_is_an_error(point_policy):
-    with serving(point_policy) as process, PolicyClient(process.address, timeout=1) as client:
+@pytest.mark.usefixtures("_short_retries")
+def test_deadlines_are_per_step_and_a_frozen_or_dead_server_is_an_error(tiny_policy):
+    with serving(tiny_policy) as process, PolicyClient(process.address, timeout=0.5) as client:
         with client.episode() as episode:
             episode.act(ROW)
-            time.sleep(1.5)
+            time.sleep(0.75)
             episode.act(ROW)
             process.send_signal(signal.SIGSTOP)
             os.waitpid(process.pid, os.WUNTRACED)
@@ -241,8 +251,8 @@ def test_deadlines_are_per_step_and_a_frozen_or_dead_server_is_an_error(point_po
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM], ids=lambda number: number.name)
-def test_the_server_listens_on_loopback_and_stops_cleanly(point_policy, stop):
-    with serving(point_policy, stderr=subprocess.PIPE) as process, PolicyClient(process.address) as client:
+def test_the_server_listens_on_loopback_and_stops_cleanly(tiny_policy, stop):
+    with serving(tiny_policy, stderr=subprocess.PIPE) as process, PolicyClient(process.address) as client:
         assert process.address.startswith("127.0.0.1:")
         assert process.metrics_url.startswith("http://127.0.0.1:")
         for rows in (ROW, ROWS):
@@ -254,18 +264,18 @@ def test_the_server_listens_on_loopback_and_stops_cleanly(point_policy, stop):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="process metrics need Linux")
-def test_the_server_is_idle_when_idle(point_policy):
-    with serving(point_policy) as process, PolicyClient(process.address) as client, client.episode() as episode:
+def test_the_server_is_idle_when_idle(tiny_policy):
+    with serving(tiny_policy) as process, PolicyClient(process.address) as client, client.episode() as episode:
         episode.act(ROWS)
         before = metric(process.metrics_url, "process_cpu_seconds_total")
-        time.sleep(2)
-        assert metric(process.metrics_url, "process_cpu_seconds_total") - before < 0.2
+        time.sleep(1)
+        assert metric(process.metrics_url, "process_cpu_seconds_total") - before < 0.1
 
 
 def test_floats_written_one_by_one_are_read_too(channel, client):
     tensor = b"".join(b"\x15" + np.float32(value).tobytes() for value in ROW)
     reply = channel.unary_unary("/uwcql.v1.PolicyService/Act")(bytes([0x0A, len(tensor)]) + tensor)
-    assert policy_pb2.ActResponse.FromString(reply).decisions.action.values == client.act(ROW).action.tolist()
+    assert policy_pb2.ActResponse.FromString(reply).decisions.action.values == client.act(ROW).action.tolist() == [25]
 
 
 def test_labelled_observations_go_by_name(client):
@@ -275,6 +285,6 @@ def test_labelled_observations_go_by_name(client):
         def __getitem__(self, name):
             return np.array({"obs_0": [1100, 900], "obs_1": [7, 7]}[name])
 
-    assert client.act({"obs_1": 7, "obs_0": 1100}).action == client.act(ROW).action
-    assert_array_equal(client.act(Frame()).action, client.act([ROW, [900, 7]]).action)
+    assert client.act({"obs_1": 7, "obs_0": 1100}).action == client.act(ROW).action == 25
+    assert_array_equal(client.act(Frame()).action, [[25], [75]])
     assert "no entry 'obs_0'" in refusal(client.act, {"level": 1100, "obs_1": 7})[1]

@@ -34,18 +34,18 @@ def refused(address, **settings):
         return refusal(client.act, ROW)
 
 
-@pytest.mark.usefixtures("_certificates")
-def test_tls_checks_the_server(point_policy):
-    with PolicyServer(point_policy, **FREE, **TLS) as server:
+@pytest.mark.usefixtures("_certificates", "_short_retries")
+def test_tls_checks_the_server(tiny_policy):
+    with PolicyServer(tiny_policy, **FREE, **TLS) as server:
         with PolicyClient(server.address, server_ca="ca.pem") as client:
-            assert client.episode().act(ROW).action < 50
+            assert client.episode().act(ROW).action == 0
         assert "may need TLS" in refused(server.address)[1]
         assert "certificate" in refused(server.address, server_ca="other-ca.pem")[1]
 
 
-@pytest.mark.usefixtures("_certificates")
-def test_mutual_tls_checks_the_client_and_probes_get_a_plaintext_port(point_policy):
-    with PolicyServer(point_policy, **FREE, **TLS, client_ca="ca.pem", health_port=0) as server:
+@pytest.mark.usefixtures("_certificates", "_short_retries")
+def test_mutual_tls_checks_the_client_and_probes_get_a_plaintext_port(tiny_policy):
+    with PolicyServer(tiny_policy, **FREE, **TLS, client_ca="ca.pem", health_port=0) as server:
         variables = {"UWCQL_SERVER_CA": "ca.pem", "UWCQL_CLIENT_CERT": "client.pem", "UWCQL_CLIENT_KEY": "client.key"}
         assert uwcql("health", server.address, env=variables).stdout == "SERVING\n"
         for identity in ({}, {"certificate": "stranger.pem", "key": "stranger.key"}):
@@ -66,14 +66,14 @@ def test_mutual_tls_checks_the_client_and_probes_get_a_plaintext_port(point_poli
         ({"token": " \n"}, "A token must be"),
     ],
 )
-def test_bad_credentials_stop_the_start(point_policy, options, cause):
+def test_bad_credentials_stop_the_start(tiny_policy, options, cause):
     with pytest.raises(UwcqlError, match=cause):
-        PolicyServer(point_policy, **FREE, **options)
+        PolicyServer(tiny_policy, **FREE, **options)
 
 
-def test_a_token_guards_all_but_health_and_stays_out_of_the_log(point_policy):
+def test_a_token_guards_all_but_health_and_stays_out_of_the_log(tiny_policy):
     Path("token").write_text("s3cret-word\n")
-    with serving(point_policy, "--token-file", "token", stderr=subprocess.PIPE) as server:
+    with serving(tiny_policy, "--token-file", "token", stderr=subprocess.PIPE) as server:
         with PolicyClient(server.address, token="s3cret-word") as client:
             assert client.episode().act(ROW).action == client.act(ROW).action
             refusal(client.act, [*ROW, 1234.5])
@@ -90,24 +90,24 @@ def test_a_token_guards_all_but_health_and_stays_out_of_the_log(point_policy):
     assert "1234.5" not in log
 
 
-def test_listening_beyond_loopback_needs_protection_or_a_flag(point_policy, monkeypatch):
+def test_listening_beyond_loopback_needs_protection_or_a_flag(tiny_policy, monkeypatch):
     asked = []
     monkeypatch.setattr(
         access, "bind", lambda server, address, *_: asked.append(address) or server.add_insecure_port("127.0.0.1:0")
     )
     for host in ("0.0.0.0", "::"):
         with pytest.raises(UwcqlError, match="--insecure"):
-            PolicyServer(point_policy, host=host, **FREE)
+            PolicyServer(tiny_policy, host=host, **FREE)
     assert not asked
     for permission in ({"insecure": True}, {"token": "word"}):
-        with PolicyServer(point_policy, host="0.0.0.0", **FREE, **permission) as server:
+        with PolicyServer(tiny_policy, host="0.0.0.0", **FREE, **permission) as server:
             assert server.metrics_url.startswith("http://127.0.0.1:")
     assert asked == ["0.0.0.0:0"] * 2
 
 
 @pytest.mark.skipif(not hasattr(socket, "AF_UNIX"), reason="needs Unix sockets")
-def test_a_unix_socket_serves_and_is_not_taken_over(hopper_policy):
-    with serving(hopper_policy, env=os.environ | {"UWCQL_HOST": "unix:policy.sock"}) as server:
+def test_a_unix_socket_serves_and_is_not_taken_over(tiny_hopper):
+    with serving(tiny_hopper, env=os.environ | {"UWCQL_HOST": "unix:policy.sock"}) as server:
         assert "Hopper-v5" in uwcql("evaluate", server.address, "--episodes", 1).stdout
-        second = uwcql("serve", hopper_policy, "--host", server.address, "--metrics-port", free_port(), status=1)
+        second = uwcql("serve", tiny_hopper, "--host", server.address, "--metrics-port", free_port(), status=1)
         assert "Another server is listening" in second.stderr

@@ -19,7 +19,7 @@ DEPLOY = ROOT / "deploy"
 
 
 @pytest.fixture
-def watched(point_policy, other_point_policy):
+def watched(tiny_policy, gentler_policy):
     """A server with a shadow, and a function that queries the Prometheus that scrapes it."""
     address = f"127.0.0.1:{free_port()}"
 
@@ -30,7 +30,7 @@ def watched(point_policy, other_point_policy):
             return []
         return [float(series["value"][1]) for series in reply["data"]["result"]]
 
-    with serving(point_policy, "--shadow", other_point_policy) as server:
+    with serving(tiny_policy, "--shadow", gentler_policy) as server:
         shipped = (DEPLOY / "prometheus.yml").read_text().replace("5s", "500ms")
         Path("prometheus.yml").write_text(shipped.replace("127.0.0.1:9464", urlsplit(server.metrics_url).netloc))
         Path("alerts.yml").write_text((DEPLOY / "alerts.yml").read_text().replace("for: 1m", "for: 1s"))

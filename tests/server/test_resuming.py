@@ -13,20 +13,23 @@ from pathlib import Path
 import grpc
 import numpy as np
 import pytest
-from helpers import QUICK, free_port, metric, refusal, serving, wait_for, write_plant_log
+from helpers import free_port, metric, refusal, serving, wait_for
 from links import Link, awaited_client
 from numpy.testing import assert_allclose, assert_equal
+from tiny_policies import write_policy
 
 from uwcql.client import AsyncPolicyClient, PolicyClient, asynchronous, blocking_stream
 from uwcql.client.protocol import CHANNEL_OPTIONS
 from uwcql.protos import policy_pb2
 from uwcql.serving import LocalPolicy, PolicyServer
-from uwcql.serving.transports.grpc import stream
-from uwcql.trainer import export, train
+from uwcql.serving.transports.grpc import listener
+from uwcql.serving.transports.messages import stream
 
 FREE = {"port": 0, "metrics_port": 0, "grace": 0}
-ROW = [1000.0, 7.0]
+ROW = [1008.0, 7.0]  # its action is 48, and the fallback is 50
 PLANT = {"level": 1100, "pressure": 7}
+# For a client that is to miss a deadline: short, yet long enough for a sound step on a busy machine.
+TIMEOUT = 0.3
 
 
 @pytest.fixture(params=[PolicyClient, awaited_client], ids=["blocking", "asyncio"])
@@ -36,8 +39,8 @@ def connect(request):
 
 
 @pytest.fixture
-def guarded(point_policy):
-    with PolicyServer(point_policy, fallback_action=50, **FREE) as server:
+def guarded(tiny_policy):
+    with PolicyServer(tiny_policy, fallback_action=50, **FREE) as server:
         yield server
 
 
@@ -51,16 +54,11 @@ def link(guarded):
 def plants(tmp_path_factory):
     """Policies for one plant: with its sensors in either order, and with its valve in other units."""
     folder = tmp_path_factory.mktemp("plants")
-    policies = {}
-    for name in ("first", "swapped", "rescaled"):
-        sensors = ["pressure", "level"] if name == "swapped" else ["level", "pressure"]
-        log = write_plant_log(folder / f"{name}.csv", {each: each for each in (*sensors, "valve", "profit", "batch")})
-        if name == "rescaled":
-            table = np.loadtxt(log, delimiter=",", skiprows=1) / [1, 1, 100, 1, 1]
-            np.savetxt(log, table, delimiter=",", header=log.read_text().splitlines()[0], comments="")
-        columns = {"obs": sensors, "action": "valve", "reward": "profit", "episode": "batch"}
-        policies[name] = export(train(log, out=folder / name, columns=columns, **QUICK), folder / f"{name}.onnx")
-    return policies
+    return {
+        "first": write_policy(folder / "first.onnx", ["level", "pressure"], actions=["valve"]),
+        "swapped": write_policy(folder / "swapped.onnx", ["pressure", "level"], actions=["valve"], gain=1 / 8),
+        "rescaled": write_policy(folder / "rescaled.onnx", ["level", "pressure"], [(0, 1)], ["valve"]),
+    }
 
 
 def shaking(steps, start=0):
@@ -80,8 +78,8 @@ def raise_alarm(episode, lanes=(0,)):
     [([np.nan, 7],), ([1, 2, 3],), ([],), ([ROW, ROW], [3, 3]), (ROW, [], [np.inf]), (np.zeros((600_000, 2)),)],
     ids=["nan", "shape", "empty", "lanes", "applied", "oversized"],
 )
-def test_a_refused_step_leaves_the_episode_as_a_local_one(connect, guarded, point_policy, mistake):
-    remote, local = connect(guarded.address).episode(), LocalPolicy(point_policy, fallback_action=50).episode()
+def test_a_refused_step_leaves_the_episode_as_a_local_one(connect, guarded, tiny_policy, mistake):
+    remote, local = connect(guarded.address).episode(), LocalPolicy(tiny_policy, fallback_action=50).episode()
     for index, row in enumerate(shaking(99)):
         if index % 30 == 0:
             assert refusal(remote.act, *mistake)[0] == refusal(local.act, *mistake)[0]
@@ -100,8 +98,8 @@ def test_a_stream_that_does_not_ask_to_resume_still_ends_at_a_refusal(server):
         assert call.code() == grpc.StatusCode.INVALID_ARGUMENT
 
 
-def test_cut_connections_change_no_answer(connect, link, point_policy):
-    remote, local = connect(link.address).episode(), LocalPolicy(point_policy, fallback_action=50).episode()
+def test_cut_connections_change_no_answer(connect, link, tiny_policy):
+    remote, local = connect(link.address).episode(), LocalPolicy(tiny_policy, fallback_action=50).episode()
     for index, row in enumerate(shaking(99)):
         if index % 7 == 3:
             link.cut()
@@ -111,10 +109,10 @@ def test_cut_connections_change_no_answer(connect, link, point_policy):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_any_mix_of_lanes_resets_clears_refusals_and_cuts_answers_as_a_local_episode(connect, link, point_policy, seed):
+def test_any_mix_of_lanes_resets_clears_refusals_and_cuts_answers_as_a_local_episode(connect, link, tiny_policy, seed):
     rng, episodes = (
         random.Random(seed),
-        (connect(link.address).episode(), LocalPolicy(point_policy, 0.01, 50).episode()),
+        (connect(link.address).episode(), LocalPolicy(tiny_policy, 0.01, 50).episode()),
     )
     for _ in range(150):
         lanes, event = rng.sample(range(4), rng.randint(1, 2)), rng.random()
@@ -149,7 +147,7 @@ def test_a_cleared_alarm_leaves_the_gauges_though_no_step_follows(connect, guard
 def test_a_server_that_cannot_take_an_alarm_over_does_not_drop_it_silently(connect, link, monkeypatch):
     episode = connect(link.address).episode()
     raise_alarm(episode)
-    monkeypatch.setattr(stream.Stream, "_introduced", lambda _, reply: reply)
+    monkeypatch.setattr(stream, "encode_layout", lambda _: b"")
     link.cut()
     assert "too old" in refusal(episode.act, ROW)[1]
     assert "closed" in refusal(episode.act, ROW)[1]
@@ -175,10 +173,10 @@ def test_a_deadline_of_the_callers_own_leaves_a_silent_connection_and_dropped_ep
 
 
 def test_closing_a_client_ends_episodes_on_its_earlier_connections(link):
-    with PolicyClient(link.address, timeout=0.3) as client:
+    with PolicyClient(link.address, timeout=TIMEOUT) as client:
         late, other = client.episode(), client.episode()
         late.act(ROW), other.act(ROW)
-        link.delay = 0.5
+        link.delay = 2 * TIMEOUT
         refusal(late.act, ROW)
         link.delay = 0
         late.act(ROW)
@@ -186,7 +184,7 @@ def test_closing_a_client_ends_episodes_on_its_earlier_connections(link):
 
 
 def test_after_a_silent_connection_the_next_step_goes_on_with_its_own_lanes_alarms(connect, link):
-    episode = connect(link.address, timeout=0.5).episode()
+    episode = connect(link.address, timeout=TIMEOUT).episode()
     suspects = raise_alarm(episode, [4, 5, 6, 7])
     episode.clear_alarm([5])
     episode.act(ROW, [9])
@@ -199,7 +197,7 @@ def test_after_a_silent_connection_the_next_step_goes_on_with_its_own_lanes_alar
 
 
 def test_a_call_leaves_a_silent_connection(connect, link):
-    client = connect(link.address, timeout=0.5)
+    client = connect(link.address, timeout=TIMEOUT)
     action = client.act(ROW).action
     link.go_silent()
     assert refusal(client.act, ROW)[0] == "DEADLINE_EXCEEDED"
@@ -213,34 +211,34 @@ def test_a_handshake_that_is_slower_than_the_timeout_is_not_started_again_and_ag
     assert link.connections == 1
 
 
-def test_a_missed_step_keeps_the_evidence_adds_none_and_its_reply_is_dropped(connect, link, point_policy):
-    episode = connect(link.address, timeout=0.5).episode()
-    before = episode.act([1050 + episode.act([1100, 7]).action[0], 7])
-    assert 0 != before.alarm_level < 1
-    link.delay = 0.7
+def test_a_missed_step_keeps_the_evidence_adds_none_and_its_reply_is_dropped(connect, link):
+    episode = connect(link.address, timeout=TIMEOUT).episode()
+    before = episode.act([1058 + episode.act([1100, 7]).action[0], 7])  # 8 more than that action explains
+    assert before.alarm_level == 8 / 8 / 4
+    link.delay = 1.4 * TIMEOUT
     assert refusal(episode.act, [1150, 7])[0] == "DEADLINE_EXCEEDED"
     link.delay = 0
-    time.sleep(0.4)
+    time.sleep(0.8 * TIMEOUT)
     step = episode.act([850, 7])
-    assert (step.action, step.alarm_level) == (LocalPolicy(point_policy).act([850, 7]).action, before.alarm_level)
+    assert (step.action, step.alarm_level) == (87.5, before.alarm_level)
 
 
-@pytest.mark.parametrize("own_work", [0, 1.5])
+@pytest.mark.parametrize("own_work", [0, 2.5 * TIMEOUT], ids=["at-once", "after-other-work"])
 def test_send_starts_the_clock(link, own_work):
-    with PolicyClient(link.address, timeout=0.5) as client, client.episode() as episode:
+    with PolicyClient(link.address, timeout=TIMEOUT) as client, client.episode() as episode:
         episode.send(ROW)
         time.sleep(own_work)
         episode.receive()  # it came in time, however late it is fetched
-        link.delay = 1
+        link.delay = 2 * TIMEOUT
         episode.send(ROW)
         time.sleep(own_work)
         assert refusal(episode.receive)[0] == "DEADLINE_EXCEEDED"
 
 
-def test_each_send_keeps_its_own_receive_through_failures(link, point_policy):
+def test_each_send_keeps_its_own_receive_through_failures(link):
     rows = [[900, 7], [950, 7], [1050, 7]]
-    actions = LocalPolicy(point_policy).act(rows).action
-    with PolicyClient(link.address, timeout=0.5) as client, client.episode() as episode:
+    actions = [75, 62.5, 37.5]
+    with PolicyClient(link.address, timeout=TIMEOUT) as client, client.episode() as episode:
         for lane, row in enumerate([rows[0], [np.nan, 7], rows[1]]):
             episode.send(row, [lane])
         link.cut()
@@ -263,16 +261,17 @@ def test_each_send_keeps_its_own_receive_through_failures(link, point_policy):
 
 
 @pytest.mark.parametrize("hands_memory_back", [True, False])
+@pytest.mark.usefixtures("_short_retries")
 def test_an_alarm_outlives_its_server_and_its_version(
-    connect, point_policy, other_point_policy, hands_memory_back, monkeypatch
+    connect, tiny_policy, gentler_policy, hands_memory_back, monkeypatch
 ):
     monkeypatch.setattr(stream, "MAX_MEMORY_BYTES", 10**6 * hands_memory_back)
     options = FREE | {"port": free_port(), "fallback_action": 50}
     episode = connect(f"127.0.0.1:{options['port']}").episode()
-    with PolicyServer(point_policy, **options):
+    with PolicyServer(tiny_policy, **options):
         suspects = raise_alarm(episode)
     assert refusal(episode.act, ROW)[0] == "UNAVAILABLE"
-    for policy in (point_policy, other_point_policy):
+    for policy in (tiny_policy, gentler_policy):
         with PolicyServer(policy, **options) as server:
             step = episode.act(ROW)
             assert (step.action, step.fallback, step.suspects) == (50, True, suspects)
@@ -281,16 +280,17 @@ def test_an_alarm_outlives_its_server_and_its_version(
             assert metric(server.metrics_url, "uwcql_alarms_total") == 0
 
 
-def test_an_episode_comes_back_to_its_version_after_a_reload(connect, point_policy, other_point_policy):
-    with PolicyServer(shutil.copy(point_policy, "arm.onnx"), **FREE) as server, Link(server.address) as link:
+def test_an_episode_comes_back_to_its_version_after_a_reload(connect, tiny_policy, gentler_policy):
+    with PolicyServer(shutil.copy(tiny_policy, "arm.onnx"), **FREE) as server, Link(server.address) as link:
         client = connect(link.address)
         action = (episode := client.episode()).act(ROW).action
         link.cut()
         wait_for(lambda: metric(server.metrics_url, "uwcql_open_episodes") == 0)
-        Path(shutil.copy(other_point_policy, "next")).replace("arm.onnx")
+        Path(shutil.copy(gentler_policy, "next")).replace("arm.onnx")
         wait_for(lambda: client.info().version != episode.model_version)
         gc.collect()
-        assert episode.act(ROW).action == action != client.episode().act(ROW).action
+        assert episode.act(ROW).action == action == 48
+        assert client.episode().act(ROW).action == 49
 
 
 def test_dicts_follow_a_restart_with_columns_in_another_order_and_arrays_are_refused(connect, plants):
@@ -299,8 +299,8 @@ def test_dicts_follow_a_restart_with_columns_in_another_order_and_arrays_are_ref
     with PolicyServer(plants["first"], **options):
         assert client.info().card.observation_names == ["level", "pressure"]
         (by_name := client.episode()).act(PLANT), (by_place := unaware.episode()).act([1100, 7])
-        assert client.act(PLANT).action == client.act([1100, 7]).action
-    right = LocalPolicy(plants["swapped"]).act([7, 1100]).action
+        assert client.act(PLANT).action == client.act([1100, 7]).action == 25
+    right = 37.5
     with PolicyServer(plants["swapped"], **options):
         for call in (client.act, client.episode().act, by_place.act):
             code, message = refusal(call, [1100, 7])
@@ -321,7 +321,7 @@ def test_arrays_keep_the_order_of_the_first_answer_until_a_new_one_is_accepted(p
                 assert refusal(client.act, [1100, 7])[0] == refusal(client.episode().act, [1100, 7])[0]
                 assert client.card.observation_names == ["pressure", "level"]  # as a handler might read it
             client.info()
-            assert client.act([7, 1100]).action == LocalPolicy(plants["swapped"]).act(PLANT).action
+            assert client.act([7, 1100]).action == 37.5
 
 
 def test_a_refused_order_stays_refused_on_a_new_connection(connect, plants):
@@ -339,12 +339,12 @@ def test_a_refused_order_stays_refused_on_a_new_connection(connect, plants):
 
 
 def test_actions_in_another_order_are_refused_until_they_are_accepted(connect):
-    log = write_plant_log("log.csv", {name: name for name in ("level", "valve", "pressure", "profit", "batch")})
     options = FREE | {"port": free_port()}
-    client, policies = connect(f"127.0.0.1:{options['port']}"), []
-    for actions in (["valve", "pressure"], ["pressure", "valve"]):
-        columns = {"obs": "level", "action": actions, "reward": "profit", "episode": "batch"}
-        policies.append(export(train(log, columns=columns, **QUICK), f"{actions[0]}.onnx"))
+    client = connect(f"127.0.0.1:{options['port']}")
+    policies = [
+        write_policy("valve.onnx", ["level"], [(0, 100), (7, 7)], ["valve", "pressure"]),
+        write_policy("pressure.onnx", ["level"], [(7, 7), (0, 100)], ["pressure", "valve"]),
+    ]
     with PolicyServer(policies[0], **options):
         assert client.act(PLANT).action[1] == 7
     with PolicyServer(policies[1], **options):
@@ -354,12 +354,13 @@ def test_actions_in_another_order_are_refused_until_they_are_accepted(connect):
         assert client.act(PLANT).action[0] == client.episode().act(PLANT).action[0] == 7
 
 
-def test_the_last_card_serves_while_the_server_is_down(point_policy, other_point_policy):
+@pytest.mark.usefixtures("_short_retries")
+def test_the_last_card_serves_while_the_server_is_down(tiny_policy, gentler_policy):
     options = FREE | {"port": free_port()}
     with PolicyClient(f"127.0.0.1:{options['port']}", timeout=0.5) as client:
-        with PolicyServer(point_policy, **options):
+        with PolicyServer(tiny_policy, **options):
             card = client.card
-        with PolicyServer(other_point_policy, **options):
+        with PolicyServer(gentler_policy, **options):
             client.act(ROW)
         assert client.card == card
 
@@ -367,9 +368,9 @@ def test_the_last_card_serves_while_the_server_is_down(point_policy, other_point
 def test_the_card_follows_the_model_that_answers(plants):
     options = FREE | {"port": free_port()}
     with PolicyClient(f"127.0.0.1:{options['port']}") as client:
-        for name in ("first", "swapped", "rescaled"):
+        for name, action in (("first", 25), ("swapped", 37.5), ("rescaled", 0.25)):
             with PolicyServer(plants[name], **options):
-                assert client.act(PLANT).action == LocalPolicy(plants[name]).act(PLANT).action
+                assert client.act(PLANT).action == pytest.approx(action)
                 assert client.card == LocalPolicy(plants[name]).card
     assert client.card.action_high == [1]
 
@@ -403,7 +404,7 @@ for round in range(40):
     if not (child := os.fork()):
         signal.alarm(20)
         assert episode.act([1000, 7]).fallback
-        assert client.act([1000, 7]).action == client.episode().act([1000, 7]).action
+        assert client.act([1000, 7]).action == client.episode().act([1000, 7]).action == 50
         episode.close(), client.close()
         os._exit(0)
     assert os.waitpid(child, 0)[1] == 0
@@ -411,23 +412,29 @@ for round in range(40):
 """
 
 
-def test_a_forked_child_and_its_parent_both_go_on(point_policy):
-    with serving(point_policy, "--fallback-action", 50) as server, Link(server.address) as link:
+def test_a_forked_child_and_its_parent_both_go_on(tiny_policy):
+    with serving(tiny_policy, "--fallback-action", 50) as server, Link(server.address) as link:
         result = subprocess.run([sys.executable, "-c", FORKING, link.address], capture_output=True, timeout=100)
         assert result.returncode == 0, result.stderr
         assert link.connections == 41  # the parent kept its own
 
 
-def test_a_client_may_send_keepalives(server):
+def test_a_client_may_send_keepalives(tiny_policy, monkeypatch):
+    assert listener.LEAST_CLIENT_KEEPALIVE_MS <= 500  # the manual allows two a second; the test runs ten times as fast
+    monkeypatch.setattr(listener, "LEAST_CLIENT_KEEPALIVE_MS", listener.LEAST_CLIENT_KEEPALIVE_MS // 10)
     options = (
         *CHANNEL_OPTIONS,
-        ("grpc.keepalive_time_ms", 1000),
+        ("grpc.keepalive_time_ms", 100),
         ("grpc.keepalive_permit_without_calls", 1),
         ("grpc.http2.max_pings_without_data", 0),
     )
     request = policy_pb2.ActRequest(observation={"values": ROW}).SerializeToString()
-    with Link(server.address) as link, grpc.insecure_channel(link.address, options) as channel:
-        for pause in (6, 0):  # gRPC's default disconnects at the fourth
+    with (
+        PolicyServer(tiny_policy, **FREE) as server,
+        Link(server.address) as link,
+        grpc.insecure_channel(link.address, options) as channel,
+    ):
+        for pause in (1, 0):  # gRPC's default disconnects at the fourth
             channel.unary_unary("/uwcql.v1.PolicyService/Act")(request, timeout=10)
             time.sleep(pause)
         assert link.connections == 1

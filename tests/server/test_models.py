@@ -28,8 +28,8 @@ def replace(path, source):
     Path(shutil.copy(source, "next")).replace(path)
 
 
-def test_models_are_named_after_their_files_or_as_asked(point_policy, hopper_policy):
-    with serving(point_policy, f"robot={hopper_policy}") as server:
+def test_models_are_named_after_their_files_or_as_asked(tiny_policy, tiny_hopper):
+    with serving(tiny_policy, f"robot={tiny_hopper}") as server:
         with PolicyClient(server.address) as first, PolicyClient(server.address, model="robot") as robot:
             assert (first.info().name, first.info().names, robot.card.action_size) == ("point", ["point", "robot"], 3)
             assert robot.episode().act(np.zeros(11)).action.shape == (3,)
@@ -39,41 +39,40 @@ def test_models_are_named_after_their_files_or_as_asked(point_policy, hopper_pol
         assert metric(server.metrics_url, "uwcql_decisions_total", model="point") == 0
         assert metric(server.metrics_url, "uwcql_errors_total", model="", code="NOT_FOUND") == 1
     with pytest.raises(UwcqlError, match="Two models are called 'point'"):
-        PolicyServer([point_policy, point_policy], **FREE)
+        PolicyServer([tiny_policy, tiny_policy], **FREE)
 
 
-def test_a_bad_file_is_refused_and_the_old_one_goes_on(point_policy, other_point_policy, hopper_policy, caplog):
-    path, good = Path(shutil.copy(point_policy, "arm.onnx")), other_point_policy.read_bytes()
+def test_a_bad_file_is_refused_and_the_old_one_goes_on(tiny_policy, gentler_policy, tiny_hopper, caplog):
+    path, good = Path(shutil.copy(tiny_policy, "arm.onnx")), gentler_policy.read_bytes()
     with PolicyServer(path, **FREE) as server, PolicyClient(server.address) as client:
-        old = client.act(ROW).action
+        assert client.act(ROW).action == 25
         swapped = sealed(good.replace(b"obs_0", b"obs_x").replace(b"obs_1", b"obs_0").replace(b"obs_x", b"obs_1"))
         for count, content in enumerate(
-            [b"", good[: len(good) // 2], good[:-20], hopper_policy.read_bytes(), swapped, None], 1
+            [b"", good[: len(good) // 2], good[:-20], tiny_hopper.read_bytes(), swapped, None], 1
         ):
             path.unlink() if content is None else path.write_bytes(content)
             wait_for(lambda count=count: metric(server.metrics_url, "uwcql_reloads_total", outcome="refused") == count)
-            assert client.act(ROW).action == old
+            assert client.act(ROW).action == 25
         path.write_bytes(good)
-        wait_for(lambda: client.act(ROW).action != old)
+        wait_for(lambda: client.act(ROW).action == 37.5)
         assert metric(server.metrics_url, "uwcql_model_info", version=client.info().version) == 1
     causes = [record.cause for record in caplog.records if record.message == "reload refused"]
     assert re.search("has 11 observations .* its clients expect 2 observations", causes[3])
     assert "(obs_1, obs_0)" in causes[4]
 
 
-def test_100_reloads_under_load_fail_and_mix_no_step(point_policy, other_point_policy, monkeypatch):
+def test_100_reloads_under_load_fail_and_mix_no_step(tiny_policy, gentler_policy, monkeypatch):
     monkeypatch.setattr(catalog, "POLL_SECONDS", 0.005)
-    policies = [LocalPolicy(path) for path in (point_policy, other_point_policy)]
-    actions = {policy.model.version: policy.act(ROW).action[0] for policy in policies}
-    assert np.ptp(list(actions.values())) > 1
-    done, path = threading.Event(), shutil.copy(point_policy, "arm.onnx")
+    policies = [LocalPolicy(path) for path in (tiny_policy, gentler_policy)]
+    actions = {policies[0].model.version: 25, policies[1].model.version: 37.5}
+    done, path = threading.Event(), shutil.copy(tiny_policy, "arm.onnx")
 
     def run_episodes(client):
         seen = []
         while not done.is_set():
             with client.episode() as episode:
                 steps = [episode.act(ROW).action[0] for _ in range(100)]
-                assert_allclose(steps, actions[episode.model_version], atol=1e-3)
+                assert set(steps) == {actions[episode.model_version]}
                 seen.append(episode.model_version)
         return seen
 
@@ -83,34 +82,32 @@ def test_100_reloads_under_load_fail_and_mix_no_step(point_policy, other_point_p
             with client.episode() as longest:
                 longest.act(ROW)
                 for count in range(1, 101):
-                    replace(path, (point_policy, other_point_policy)[count % 2])
+                    replace(path, (tiny_policy, gentler_policy)[count % 2])
                     wait_for(lambda count=count: client.info().version == policies[count % 2].model.version)
-                    assert longest.act(ROW).action[0] == pytest.approx(policies[0].act(ROW).action[0], abs=1e-3)
+                    assert longest.act(ROW).action == 25
         finally:
             done.set()
         assert {version for each in running for version in each.result()} == set(actions)
         assert metric(server.metrics_url, "uwcql_reloads_total", outcome="loaded") == 100
 
 
-def test_a_shadow_reaches_prometheus_and_not_the_client(point_policy, other_point_policy, hopper_policy):
-    rows = point_arrays(episodes=5)["observations"]
-    served, shadowed = (LocalPolicy(path).act(rows) for path in (point_policy, other_point_policy))
+def test_a_shadow_reaches_prometheus_and_not_the_client(tiny_policy, gentler_policy, tiny_hopper):
+    offsets = np.arange(100)
+    rows = [[1000 + offset, 7] for offset in offsets]
     with (
-        PolicyServer(point_policy, shadow=other_point_policy, **FREE) as server,
+        PolicyServer(tiny_policy, shadow=gentler_policy, **FREE) as server,
         PolicyClient(server.address) as client,
     ):
-        assert_allclose(client.act(rows).action, served.action)
+        assert_allclose(client.act(rows).action[:, 0], 50 - offsets / 4)
         wait_for(lambda: metric(server.metrics_url, "uwcql_shadow_uncertainty_count", model="point") == 100)
-        gaps = np.abs(served.action - shadowed.action) / 50
+        gaps = (offsets / 4 - offsets / 8) / 50
         assert metric(server.metrics_url, "uwcql_shadow_disagreement_sum") == pytest.approx(gaps.sum(), rel=1e-4)
-        assert metric(server.metrics_url, "uwcql_shadow_uncertainty_sum") == pytest.approx(
-            shadowed.uncertainty.sum(), rel=1e-3
-        )
+        assert metric(server.metrics_url, "uwcql_shadow_uncertainty_sum") == offsets.sum() / 256
     with pytest.raises(UwcqlError, match=r"The shadow .* has 11 observations"):
-        PolicyServer(point_policy, shadow=hopper_policy, **FREE)
+        PolicyServer(tiny_policy, shadow=tiny_hopper, **FREE)
 
 
-def test_streams_share_batches_and_one_failure_stays_its_own(server, point_policy, monkeypatch):
+def test_streams_share_batches_and_one_failure_stays_its_own(server, tiny_policy, monkeypatch):
     sizes, step = [], Model.step
 
     def fussy_step(model, observations, lanes):
@@ -133,7 +130,7 @@ def test_streams_share_batches_and_one_failure_stays_its_own(server, point_polic
     failure, *results = asyncio.run(run_all(episodes))
     assert max(sizes) > 1
     assert (type(failure), failure.code, "secret" in str(failure)) == (PolicyError, "INTERNAL", False)
-    local = LocalPolicy(point_policy)
+    local = LocalPolicy(tiny_policy)
     for rows, steps in zip(episodes[1:], results, strict=True):
         alone = local.episode()
         assert_allclose([each.alarm_level for each in steps], [alone.act(row).alarm_level for row in rows], 1e-2, 1e-3)
@@ -155,7 +152,7 @@ def test_stuck_large_requests_stall_no_one_and_are_limited(server, client, monke
         assert all(entered.acquire(timeout=10) for _ in stuck)
         assert refusal(client.act, [ROW] * 200)[0] == "RESOURCE_EXHAUSTED"
         client.check_health()
-        assert client.episode().act(ROW).action == client.act(ROW).action
+        assert client.episode().act(ROW).action == client.act(ROW).action == 25
         assert metric(server.metrics_url, "uwcql_decisions_total") == 2
         release.set()
         assert [len(each.result().action) for each in stuck] == [200, 200]

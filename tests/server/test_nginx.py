@@ -18,21 +18,26 @@ from helpers import ROOT, free_port, metric, needs, running, serving, wait_for
 from links import is_healthy
 
 from uwcql.client import AsyncPolicyClient, PolicyClient
-from uwcql.client.protocol import CHANNEL_OPTIONS
+from uwcql.client.protocol import CHANNEL_OPTIONS, HEARTBEAT_SECONDS
 from uwcql.protos import policy_pb2
+from uwcql.serving.transports.grpc.listener import KEEPALIVE_MS
 
 pytestmark = needs("nginx")
 ROW = [1100.0, 7.0]
+# How long nginx waits for a client that has promised heartbeats.
+SHIPPED_SILENCE_SECONDS = 8
 
 
 class Balanced:
-    def __init__(self, stack, policy):
+    def __init__(self, stack, policy, silence_seconds):
         self._stack, self._policy = stack, policy
         front, *self.ports = (free_port() for _ in range(3))
         configuration = (ROOT / "deploy/nginx.conf").read_text()
         for shipped, port in zip((50051, 50061, 50062), (front, *self.ports), strict=True):
             configuration = configuration.replace(f"127.0.0.1:{shipped}", f"127.0.0.1:{port}")
-        Path("nginx.conf").write_text(configuration)
+        shipped, wanted = (f"client_body_timeout {each}s;" for each in (SHIPPED_SILENCE_SECONDS, silence_seconds))
+        assert shipped in configuration
+        Path("nginx.conf").write_text(configuration.replace(shipped, wanted))
         self.address, self.replicas = f"127.0.0.1:{front}", [self.start(port) for port in self.ports]
         options = ("-p", Path.cwd(), "-c", "nginx.conf", "-e", "stderr", "-g", "daemon off;")
         stack.callback(self._stop, stack.enter_context(running("nginx", *options)))
@@ -52,9 +57,10 @@ class Balanced:
 
 
 @pytest.fixture
-def nginx(point_policy):
+def nginx(request, tiny_policy):
+    """A test may give it a parameter, which replaces `SHIPPED_SILENCE_SECONDS`."""
     with ExitStack() as stack:
-        yield Balanced(stack, point_policy)
+        yield Balanced(stack, tiny_policy, getattr(request, "param", SHIPPED_SILENCE_SECONDS))
 
 
 def test_a_rolling_restart_fails_no_episode(nginx):
@@ -63,7 +69,8 @@ def test_a_rolling_restart_fails_no_episode(nginx):
     def run_episodes(client, worker):
         while not done.is_set():
             with client.episode() as episode:
-                assert all(episode.act(ROW).action < 50 for _ in range(100))
+                # The level never moves, so the alarm soon brings the fallback, 0.
+                assert all(episode.act(ROW).action[0] in (25, 0) for _ in range(100))
             finished[worker] += 1
 
     with PolicyClient(nginx.address) as client, ThreadPoolExecutor(4) as pool:
@@ -107,7 +114,9 @@ def test_many_episodes_and_many_clients_are_open_at_once(nginx, clients, episode
 
 IDLE = """
 import asyncio, sys
-from uwcql.client import AsyncPolicyClient, PolicyClient
+from uwcql.client import AsyncPolicyClient, PolicyClient, asynchronous, blocking_stream
+
+asynchronous.HEARTBEAT_SECONDS = blocking_stream.HEARTBEAT_SECONDS = float(sys.argv[2])
 
 async def main():
     episodes = PolicyClient(sys.argv[1]).episode(), AsyncPolicyClient(sys.argv[1]).episode()
@@ -119,18 +128,21 @@ asyncio.run(main())
 """
 
 
+@pytest.mark.parametrize("nginx", [SHIPPED_SILENCE_SECONDS // 8], indirect=True)
 def test_a_frozen_client_loses_its_streams_and_idle_ones_keep_theirs(nginx):
+    """With the heartbeats and nginx's patience both eight times as short as those that are shipped."""
+    assert HEARTBEAT_SECONDS < SHIPPED_SILENCE_SECONDS < KEEPALIVE_MS / 1000  # a replica's ping starts the wait anew
     requests, step = queue.SimpleQueue(), policy_pb2.EpisodeRequest(observation={"values": ROW}).SerializeToString()
     with (
         grpc.insecure_channel(nginx.address, CHANNEL_OPTIONS) as channel,
-        running(sys.executable, "-c", IDLE, nginx.address, stdout=subprocess.PIPE) as process,
+        running(sys.executable, "-c", IDLE, nginx.address, HEARTBEAT_SECONDS / 8, stdout=subprocess.PIPE) as process,
     ):
         without_heartbeats = channel.stream_stream("/uwcql.v1.PolicyService/Episode")(iter(requests.get, None))
         requests.put(step), next(without_heartbeats)
         process.stdout.readline()
-        time.sleep(9)  # past the shipped limit
+        time.sleep(1.5)  # past the limit
         assert nginx.open_episodes() == 3
         process.send_signal(signal.SIGSTOP)
-        wait_for(lambda: nginx.open_episodes() == 1, 25)
+        wait_for(lambda: nginx.open_episodes() == 1, 5)
         requests.put(step), requests.put(None)
         assert len(list(without_heartbeats)) == 1

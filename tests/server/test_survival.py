@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import grpc
@@ -21,13 +22,14 @@ from uwcql.client import AsyncPolicyClient, PolicyClient, PolicyError
 from uwcql.client.protocol import CHANNEL_OPTIONS
 from uwcql.protos import open_inference_pb2, policy_pb2
 from uwcql.serving import PolicyServer
-from uwcql.serving import server as server_module
+from uwcql.serving.transports.grpc import listener
 
 ROW = [1100.0, 7.0]
 
 
-def test_sigterm_lets_open_episodes_finish_and_refuses_new_ones(point_policy):
-    with serving(point_policy) as server, PolicyClient(server.address) as client:
+@pytest.mark.usefixtures("_short_retries")
+def test_sigterm_lets_open_episodes_finish_and_refuses_new_ones(tiny_policy):
+    with serving(tiny_policy) as server, PolicyClient(server.address) as client:
         with client.episode() as episode:
             episode.act(ROW)
             server.terminate()
@@ -37,14 +39,15 @@ def test_sigterm_lets_open_episodes_finish_and_refuses_new_ones(point_policy):
                 "UNAVAILABLE",
                 "The server is shutting down, and takes no new episodes.",
             )
-            assert episode.act(ROW).action < 50
+            assert episode.act(ROW).action == 25
             assert server.poll() is None
         assert server.wait(timeout=10) == 0
 
 
 @pytest.mark.parametrize(("grace", "signals"), [(0.5, 1), (1000, 2)])
-def test_the_grace_period_or_a_second_signal_ends_the_wait(point_policy, grace, signals):
-    with serving(point_policy, "--grace", grace, "--record", "seen") as server, PolicyClient(server.address) as client:
+@pytest.mark.usefixtures("_short_retries")
+def test_the_grace_period_or_a_second_signal_ends_the_wait(tiny_policy, grace, signals):
+    with serving(tiny_policy, "--grace", grace, "--record", "seen") as server, PolicyClient(server.address) as client:
         episode = client.episode()
         episode.act(ROW), episode.act(ROW)
         for _ in range(signals):
@@ -55,16 +58,18 @@ def test_the_grace_period_or_a_second_signal_ends_the_wait(point_policy, grace, 
     assert len(list(Path("seen").iterdir())) == 1
 
 
-def test_the_client_reconnects_to_a_restarted_server(point_policy):
+@pytest.mark.usefixtures("_short_retries")
+def test_the_client_reconnects_to_a_restarted_server(tiny_policy):
     port = free_port()
     with PolicyClient(f"127.0.0.1:{port}") as client:
         assert "No server answers" in refusal(client.act, ROW)[1]
         for _ in range(2):
-            with PolicyServer(point_policy, port=port, metrics_port=0, grace=0):
-                assert client.episode().act(ROW).action == client.act(ROW).action
+            with PolicyServer(tiny_policy, port=port, metrics_port=0, grace=0):
+                assert client.episode().act(ROW).action == client.act(ROW).action == 25
 
 
-def test_the_asyncio_client_has_the_same_answers_and_failures(point_policy):
+@pytest.mark.usefixtures("_short_retries")
+def test_the_asyncio_client_has_the_same_answers_and_failures(tiny_policy):
     async def failure(awaitable):
         with pytest.raises(PolicyError) as caught:
             await awaitable
@@ -72,7 +77,7 @@ def test_the_asyncio_client_has_the_same_answers_and_failures(point_policy):
 
     async def run(server, expected):
         deadline = time.monotonic() + 30
-        async with AsyncPolicyClient(server.address, timeout=1) as client:
+        async with AsyncPolicyClient(server.address, timeout=0.5) as client:
             await client.check_health()
             assert (await client.info()).name == "point"
             assert (await client.act(ROW)).action == (await client.score(ROW, [3])).action == expected
@@ -96,12 +101,13 @@ def test_the_asyncio_client_has_the_same_answers_and_failures(point_policy):
             assert await failure(killed.act(ROW)) == await failure(client.episode().act(ROW)) == "UNAVAILABLE"
         assert await failure(client.act(ROW)) == "FAILED_PRECONDITION"
 
-    with serving(point_policy) as server, PolicyClient(server.address) as client:
-        asyncio.run(run(server, client.act(ROW).action))
+    with serving(tiny_policy) as server, PolicyClient(server.address) as client:
+        assert client.act(ROW).action == 25
+        asyncio.run(run(server, 25))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="process metrics need Linux")
-def test_1000_abandoned_streams_leak_nothing(point_policy):
+def test_1000_abandoned_streams_leak_nothing(tiny_policy):
     def abandon(client, streams):
         for _ in range(streams // 100):
             episodes = [client.episode() for _ in range(100)]
@@ -111,7 +117,7 @@ def test_1000_abandoned_streams_leak_nothing(point_policy):
             wait_for(lambda: metric(server.metrics_url, "uwcql_open_episodes") == 0)
         return [metric(server.metrics_url, f"process_{name}") for name in ("resident_memory_bytes", "open_fds")]
 
-    with serving(point_policy) as server, PolicyClient(server.address) as client:
+    with serving(tiny_policy) as server, PolicyClient(server.address) as client:
         threads = threading.active_count()
         memory, files = abandon(client, 300)
         memory_after, files_after = abandon(client, 1000)
@@ -121,15 +127,15 @@ def test_1000_abandoned_streams_leak_nothing(point_policy):
 
 
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP], ids=lambda number: number.name)
-def test_a_dead_or_frozen_clients_streams_are_freed(point_policy, fate, monkeypatch):
-    monkeypatch.setattr(server_module, "KEEPALIVE_MS", 500)
+def test_a_dead_or_frozen_clients_streams_are_freed(tiny_policy, fate, monkeypatch):
+    monkeypatch.setattr(listener, "KEEPALIVE_MS", 500)
     program = (
         "import sys, time; from uwcql.client import PolicyClient; client = PolicyClient(sys.argv[1]);"
         "episodes = [client.episode() for _ in range(20)]; [each.act([1000, 7]) for each in episodes];"
         "print(flush=True); time.sleep(100)"
     )
     with (
-        PolicyServer(point_policy, port=0, metrics_port=0, grace=0) as server,
+        PolicyServer(tiny_policy, port=0, metrics_port=0, grace=0) as server,
         running(sys.executable, "-c", program, server.address, stdout=subprocess.PIPE) as process,
     ):
         process.stdout.readline()
@@ -192,21 +198,26 @@ def malformed_requests(count):
         yield f"/{method}", bytes(content)
 
 
-def test_10000_malformed_requests_cause_no_crash_and_no_internal_error(point_policy):
-    codes, sound = Counter(), policy_pb2.EpisodeRequest(observation={"values": ROW}).SerializeToString()
+def test_10000_malformed_requests_cause_no_crash_and_no_internal_error(tiny_policy):
+    sound = policy_pb2.EpisodeRequest(observation={"values": ROW}).SerializeToString()
+
+    def outcome(request):
+        method, content = request
+        try:
+            if method.endswith("Episode"):
+                list(channel.stream_stream(method)(iter([sound, content, content]), timeout=10))
+            else:
+                channel.unary_unary(method)(content, timeout=10)
+        except grpc.RpcError as error:
+            return error.code().name
+        return "OK"
+
     with (
-        serving(point_policy, stderr=subprocess.PIPE) as server,
+        serving(tiny_policy, stderr=subprocess.PIPE) as server,
         grpc.insecure_channel(server.address, CHANNEL_OPTIONS) as channel,
+        ThreadPoolExecutor(8) as pool,
     ):
-        for method, content in malformed_requests(10_000):
-            try:
-                if method.endswith("Episode"):
-                    list(channel.stream_stream(method)(iter([sound, content, content]), timeout=10))
-                else:
-                    channel.unary_unary(method)(content, timeout=10)
-                codes["OK"] += 1
-            except grpc.RpcError as error:
-                codes[error.code().name] += 1
+        codes = Counter(pool.map(outcome, malformed_requests(10_000)))
         assert is_healthy(server.address)
         server.terminate()
         assert len(server.communicate(timeout=30)[1].splitlines()) == 3
