@@ -1,4 +1,4 @@
-"""The alarm of a detector that was really trained. server/test_episodes.py has the alarm's rules."""
+"""The alarm of a detector that was really trained. server/test_lanes_and_alarms.py has the alarm's rules."""
 
 import itertools
 import json

@@ -167,7 +167,7 @@ def test_a_deadline_of_the_callers_own_leaves_a_silent_connection_and_dropped_ep
                 link.cut()
             gc.collect()
             await asyncio.sleep(0.2)
-            assert len(client._users) <= 2  # the newest, and that of the episode which `call` holds
+            assert len(client._connections.users) <= 2  # the newest, and that of the episode which `call` holds
 
     asyncio.run(run())
 

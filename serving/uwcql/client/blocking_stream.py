@@ -11,7 +11,8 @@ from typing import Any
 
 import grpc
 
-from uwcql.client.protocol import HEARTBEAT_SECONDS, ClientSettings, Connection, Heartbeat
+from uwcql.client.endpoint import Endpoint
+from uwcql.client.protocol import HEARTBEAT_SECONDS, Connection, Heartbeat
 
 # After its last stream has ended, gRPC's polling thread needs a moment to end too.
 POLLER_EXIT_SECONDS = 0.005
@@ -23,10 +24,13 @@ _opening_or_forking = threading.RLock()
 
 
 class BlockingStream:
-    """gRPC has deadlines only for a whole stream, so a thread reads the replies and notes when each came."""
+    """One `Episode` call, with a deadline for each reply.
 
-    def __init__(self, client: ClientSettings, connection: Connection, heartbeat: Heartbeat) -> None:
-        self._client, self.connection = client, connection
+    gRPC has deadlines only for a whole stream, so a thread reads the replies and notes when each came.
+    """
+
+    def __init__(self, endpoint: Endpoint, connection: Connection, heartbeat: Heartbeat) -> None:
+        self._endpoint, self.connection = endpoint, connection
         self._requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._replies: queue.SimpleQueue[tuple[bytes | None, float]] = queue.SimpleQueue()
         self._heartbeat, self._has_ended = heartbeat, False
@@ -34,9 +38,9 @@ class BlockingStream:
         self.reader = threading.Thread(target=self._read_replies, daemon=True)
         with _opening_or_forking:
             try:
-                self._call: Any = client._open_stream(connection, self._requests_and_heartbeats())
+                self._call: Any = endpoint.open_stream(connection, self._requests_and_heartbeats())
             except ValueError:  # how grpcio reports a channel that another thread has closed
-                raise client._explain(grpc.StatusCode.CANCELLED) from None
+                raise endpoint.explain(grpc.StatusCode.CANCELLED) from None
             self.reader.start()
             _streams.add(self)
 
@@ -54,11 +58,11 @@ class BlockingStream:
         try:
             reply, came_at = self._replies.get(timeout=max(0, deadline - time.monotonic()))
         except queue.Empty:
-            raise self._client._explain(grpc.StatusCode.DEADLINE_EXCEEDED) from None
+            raise self._endpoint.explain(grpc.StatusCode.DEADLINE_EXCEEDED) from None
         if reply is None:
-            raise self._client._explain_end_of_stream(self._call.code(), self._call.details())
+            raise self._endpoint.explain_end_of_stream(self._call.code(), self._call.details())
         if came_at > deadline:
-            raise self._client._explain(grpc.StatusCode.DEADLINE_EXCEEDED)
+            raise self._endpoint.explain(grpc.StatusCode.DEADLINE_EXCEEDED)
         self.connection.has_answered = True
         return reply
 
@@ -68,7 +72,7 @@ class BlockingStream:
             self._call.cancel()  # the thread that sends may be stuck on a silent connection
 
     def close_soon(self) -> None:
-        """It only signals, so the garbage collector may call it from any thread."""
+        """Ask the sending thread to end the call. This never blocks, so the garbage collector may call it."""
         self._requests.put(None)
 
     def _requests_and_heartbeats(self) -> Iterator[bytes]:
@@ -93,7 +97,7 @@ class BlockingStream:
 
 
 def _end_streams_before_fork() -> None:
-    """gRPC may crash or hang in a child that was forked with a stream open. Episodes just reopen theirs."""
+    """Close every stream, since gRPC may crash or hang in a child forked with one open. Episodes reopen theirs."""
     _opening_or_forking.acquire()
     if streams := [stream for stream in _streams if stream.is_usable()]:
         deadline = time.monotonic() + LAST_REPLIES_SECONDS

@@ -1,4 +1,4 @@
-"""Tokens, keys and certificates, for both ends. No message here holds one."""
+"""Tokens, keys and certificates, for the client and the server. No error message here quotes a secret."""
 
 import re
 from pathlib import Path

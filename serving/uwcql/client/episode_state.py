@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from numpy.typing import ArrayLike
 
+from uwcql.client.endpoint import Endpoint
 from uwcql.client.policy import Observation, Step, lane_ids
-from uwcql.client.protocol import ClientSettings, Heartbeat
+from uwcql.client.protocol import Heartbeat
 from uwcql.client.wire import read_step
 from uwcql.protos.errors import PolicyError
 from uwcql.protos.packed_pb2 import PackedRequest, PackedResponse
@@ -18,6 +19,8 @@ HEARTBEAT = PackedRequest(heartbeat=True).SerializeToString()
 
 
 class SentStep(NamedTuple):
+    """A step that awaits its reply, with all that is needed to send it again."""
+
     content: bytes
     lanes: Sequence[int]
     deadline: float
@@ -28,15 +31,15 @@ class SentStep(NamedTuple):
 class EpisodeState:
     """Keeps what the server has said of each lane, so that a new stream, to any replica, can go on from there."""
 
-    def __init__(self, client: ClientSettings) -> None:
+    def __init__(self, endpoint: Endpoint) -> None:
         self.model_version = ""  # known after the first step
-        self._settings, self._is_closed = client, False
-        self._edits: PackedRequest | None = None
+        self._endpoint, self._is_closed = endpoint, False
+        self._edits: PackedRequest | None = None  # resets and clears that wait for the next step
         self._heartbeat, self._can_resume, self._awaits_layout = Heartbeat(), False, False
         self._expected = Layout()
         self._memories: dict[int, bytes] = {}
         self._suspects: dict[int, Sequence[str]] = {}
-        # Lanes that have missed a step, and that were cleared, since their memories came.
+        # The lanes that have missed a step since their memory came, and those that were cleared since.
         self._missed: set[int] = set()
         self._cleared: set[int] = set()
 
@@ -53,7 +56,7 @@ class EpisodeState:
             self._heartbeat.content += edit.SerializeToString()
 
     def _renew_heartbeat(self) -> None:
-        """Resets and clears go with the next step. Should that be long in coming, the server's gauges still follow."""
+        """Put the waiting resets and clears in the heartbeat too, so the server's gauges need not wait for a step."""
         edits = self._edits.SerializeToString() if self._edits else b""
         self._heartbeat.content = HEARTBEAT + edits if self._can_resume else b""
 
@@ -62,8 +65,8 @@ class EpisodeState:
             raise PolicyError("This episode is closed; open a new one.", "FAILED_PRECONDITION")
 
     def _new_step(self, observation: Observation, lanes: Sequence[int], applied_action: ArrayLike | None) -> SentStep:
-        """Its clock starts now."""
-        values, names = self._settings._known.read(observation)
+        """Encode a step, with the waiting resets and clears. Its timeout starts now."""
+        values, names = self._endpoint.known.read(observation)
         applied = None if applied_action is None else as_floats(applied_action, "applied action")
         ids = lane_ids(lanes)
         edits, self._edits = self._edits, None
@@ -78,10 +81,13 @@ class EpisodeState:
         if applied is not None:
             write_tensor(request.applied_action, applied)
         ids = ids or range(len(values) if values.ndim == 2 else 1)
-        return SentStep(request.SerializeToString(), ids, time.monotonic() + self._settings.timeout, edits)
+        return SentStep(request.SerializeToString(), ids, time.monotonic() + self._endpoint.timeout, edits)
 
     def _opening(self) -> bytes:
-        """What to append to a stream's first request. Protobuf reads the two as one message."""
+        """The fields that choose the model and resume the lanes, to append to a stream's first request.
+
+        Protobuf reads the two as one message.
+        """
         lanes = [
             LaneState(
                 lane=lane,
@@ -92,21 +98,21 @@ class EpisodeState:
             for lane in self._memories.keys() | self._suspects.keys()
         ]
         if not self.model_version:
-            self._expected = self._settings._known.expected
+            self._expected = self._endpoint.known.expected
         self._awaits_layout = True
         return PackedRequest(
-            model=self._settings.model,
+            model=self._endpoint.model,
             expected=self._expected,
             cleared_lanes=self._cleared,
             resumption=Resumption(model_version=self.model_version, lanes=lanes),
         ).SerializeToString()
 
     def _take_introduction(self, response: PackedResponse) -> None:
-        """A stream's first reply says which model serves it, and whether the server could take the lanes over."""
+        """Learn from a stream's first reply which model serves it, and whether the server took the lanes over."""
         self._awaits_layout, self._can_resume = False, response.HasField("layout")
         self._renew_heartbeat()
         if not self.model_version:
-            self._settings._known.meet(response.layout)
+            self._endpoint.known.meet(response.layout)
             expected, self._expected = self._expected, Layout()
             self._expected.CopyFrom(response.layout)
             self._expected.MergeFrom(expected)  # what the client was told before holds, even if it is now refused
@@ -117,17 +123,18 @@ class EpisodeState:
                 "FAILED_PRECONDITION",
             )
         if response.model_version != self.model_version:
-            self.model_version = self._settings._known.served_version = response.model_version
+            self.model_version = self._endpoint.known.served_version = response.model_version
             self._memories.clear()  # the server has left out those of the old version
 
     def _take_reply(self, sent: SentStep, reply: bytes) -> Step:
+        """Keep what a reply says of the lanes, and return its step or raise its refusal."""
         response = PackedResponse.FromString(reply)
         if sent.edits:
             self._apply(sent.edits)
         if self._awaits_layout:
             self._take_introduction(response)
         if response.HasField("refusal"):
-            self._settings._known.note_refusal(response.refusal.code)
+            self._endpoint.known.note_refusal(response.refusal.code)
             raise PolicyError(response.refusal.message, response.refusal.code)
         if memories := response.memories:
             self._memories.update(zip(sent.lanes, memories[:], strict=True))
@@ -142,13 +149,17 @@ class EpisodeState:
         return read_step(decisions)
 
     def _give_up(self, sent: SentStep, cause: BaseException) -> None:
-        """No answer will come. Unless the step was refused, the next must not be judged against the last answered."""
+        """Note that a step will get no reply.
+
+        Unless it was refused, its lanes have missed it, and their next step must not be judged against the one before.
+        """
         if sent.edits:
             self._apply(sent.edits)
         if not (isinstance(cause, PolicyError) and cause.code == "RESOURCE_EXHAUSTED"):
             self._missed.update(lane for lane in sent.lanes if lane in self._memories)
 
     def _apply(self, edits: PackedRequest) -> None:
+        """Do to this copy of the lanes what the resets and clears in `edits` do to the server's."""
         known = self._memories.keys() | self._suspects.keys() if edits.end_all or edits.clear_all else ()
         for lane in known if edits.clear_all else edits.cleared_lanes:
             self._suspects.pop(lane, None)

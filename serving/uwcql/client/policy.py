@@ -17,8 +17,9 @@ Observation = ArrayLike | Mapping[str, Any]
 
 
 class Step(NamedTuple):
-    """One row in gives an action of shape (size,) and one of each other value. A batch adds a first axis to each.
+    """A policy's answer: the action, its scores, and the state of the alarm.
 
+    One observation gives an action of shape (size,) and one of each other value. A batch adds a first axis to each.
     The two Q outputs are None if the policy has no trained critic. Outside an episode the alarm is always off.
     """
 
@@ -43,7 +44,7 @@ Q_OUTPUTS = ("q_value", "q_variance")
 
 
 class SplitSteps:
-    """`act` from `send` and `receive`, and the rule that they alternate properly."""
+    """Gives an episode `act`, made of its `send` and `receive`, and counts the sends that await a `receive`."""
 
     unanswered = 0
 
@@ -61,7 +62,7 @@ class SplitSteps:
         return step
 
     def _forget_failed_sends(self) -> None:
-        """Stop counting those that will never be answered, and that the caller has not asked about."""
+        """Stop counting the sends that have failed and were never received, so that `act` can go on."""
 
     def _count_answer(self) -> None:
         if not self.unanswered:
@@ -70,6 +71,8 @@ class SplitSteps:
 
 
 class Episode(Protocol):
+    """A run of steps with a memory and an alarm, or several such runs side by side, each in its own lane."""
+
     def act(self, observation: Observation, lanes: Sequence[int] = (), applied_action: ArrayLike | None = None) -> Step:
         """Decide one step. To run several episodes together, send a row for each and its id in `lanes`.
 
@@ -92,6 +95,8 @@ class Episode(Protocol):
 
 
 class Policy(Protocol):
+    """What `LocalPolicy` and `PolicyClient` both offer."""
+
     @property
     def card(self) -> ModelCard: ...
 
@@ -105,7 +110,7 @@ class Policy(Protocol):
 
 
 def is_labelled(observation: Any) -> bool:
-    """A dict or a pandas row, or a data frame: one whose values go by name, and not by position."""
+    """Whether an observation's values go by name and not by position: a dict, a pandas row or a data frame."""
     if type(observation) is np.ndarray:  # the usual case, and far quicker to test
         return False
     labels = observation.keys() if hasattr(observation, "keys") else getattr(observation, "columns", ())
@@ -113,6 +118,7 @@ def is_labelled(observation: Any) -> bool:
 
 
 def by_name(observation: Any, fields: Sequence[ObservationField]) -> Floats:
+    """A labelled observation as an array in the order of `fields`: a batch for a data frame, or else one row."""
     is_frame = hasattr(observation, "columns")
     entries = {name: observation[name] for name in (observation.columns if is_frame else observation.keys())}
     return flatten_observation(entries, fields, batch=is_frame)
@@ -125,6 +131,7 @@ def observation_array(observation: Observation, card: ModelCard) -> Floats:
 
 
 def lane_ids(lanes: Sequence[int]) -> Sequence[int]:
+    """The ids as plain integers, checked as the wire would check them."""
     if type(lanes) is tuple and not lanes:
         return lanes
     try:

@@ -12,7 +12,7 @@ _NO_ALARM = np.False_, np.False_, ()
 
 
 class Replies:
-    """Cuts a batch's step into the replies to the requests that it was made of."""
+    """Encodes the replies to the requests of one batch. Each array is turned into bytes once, and then only cut."""
 
     def __init__(self, step: Step, model_version: str) -> None:
         self._step, self._version, self._action_size = step, model_version, step.action.shape[1]
@@ -47,6 +47,7 @@ class Replies:
 
 
 def read_step(decisions: PackedDecisions) -> Step:
+    """The step in a reply. Its float arrays are writable views of one buffer, which takes a single copy to fill."""
     action, q_value, novelty = decisions.action, decisions.q_value, decisions.novelty
     columns = novelty, decisions.uncertainty, decisions.alarm_level, q_value, decisions.q_variance, action.values
     values = np.frombuffer(bytearray().join(columns), np.float32)
