@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import trustme
-from helpers import free_port, metric, refusal, serving, uwcql
+from helpers import UWCQL, free_port, metric, refusal, serving, uwcql
 
 from uwcql.client import PolicyClient
 from uwcql.protos.errors import UwcqlError
@@ -108,6 +108,6 @@ def test_listening_beyond_loopback_needs_protection_or_a_flag(tiny_policy, monke
 @pytest.mark.skipif(not hasattr(socket, "AF_UNIX"), reason="needs Unix sockets")
 def test_a_unix_socket_serves_and_is_not_taken_over(tiny_hopper):
     with serving(tiny_hopper, env=os.environ | {"UWCQL_HOST": "unix:policy.sock"}) as server:
-        assert "Hopper-v5" in uwcql("evaluate", server.address, "--episodes", 1).stdout
+        assert "Hopper-v5" in uwcql("evaluate", server.address, "--episodes", 1, command=UWCQL).stdout
         second = uwcql("serve", tiny_hopper, "--host", server.address, "--metrics-port", free_port(), status=1)
         assert "Another server is listening" in second.stderr

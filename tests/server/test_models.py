@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import metric, point_arrays, refusal, serving, uwcql, wait_for
+from helpers import UWCQL, metric, point_arrays, refusal, serving, uwcql, wait_for
 from numpy.testing import assert_allclose
 
 from uwcql.client import AsyncPolicyClient, PolicyClient, PolicyError
@@ -35,7 +35,9 @@ def test_models_are_named_after_their_files_or_as_asked(tiny_policy, tiny_hopper
             assert robot.episode().act(np.zeros(11)).action.shape == (3,)
         with PolicyClient(server.address, model="absent") as client:
             assert refusal(client.act, ROW) == ("NOT_FOUND", "There is no model 'absent'. The server has point, robot.")
-        assert "Hopper-v5" in uwcql("evaluate", server.address, "--model", "robot", "--episodes", 1).stdout
+        assert (
+            "Hopper-v5" in uwcql("evaluate", server.address, "--model", "robot", "--episodes", 1, command=UWCQL).stdout
+        )
         assert metric(server.metrics_url, "uwcql_decisions_total", model="point") == 0
         assert metric(server.metrics_url, "uwcql_errors_total", model="", code="NOT_FOUND") == 1
     with pytest.raises(UwcqlError, match="Two models are called 'point'"):
