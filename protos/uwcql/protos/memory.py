@@ -33,9 +33,7 @@ class MemoryLayout:
         self._observation_bytes = _FLOAT_BYTES * card.observation_size
 
     def join(self, observations: Floats, actions: Floats, evidence: Floats | float = 0) -> Floats:
-        """Memories of shape (rows, size), from their parts. One number for `evidence` fills all its channels."""
-        if isinstance(evidence, np.ndarray):  # a server does this at each step, and it is quicker than what follows
-            return np.concatenate((observations, actions, evidence), axis=1, dtype=np.float32)
+        """Memories of shape (rows, size), from their parts."""
         memory = np.empty((len(observations), self.size), np.float32)
         memory[:, self.observation], memory[:, self.action], memory[:, self.evidence] = observations, actions, evidence
         return memory
@@ -48,6 +46,11 @@ class MemoryLayout:
         """The strongest evidence against each observation dimension, in one episode's memory."""
         strongest: Floats = memory[self.evidence][:-1].reshape(_CHANNELS_AN_ERROR, -1).max(axis=0)
         return strongest[self.observation]
+
+    def join_row(self, observation: Floats, action: Floats, evidence: Floats) -> Floats:
+        """`join` for float32 parts of one row each. Joining their bytes is quicker, which matters in a lone step."""
+        parts = observation.tobytes(), action.tobytes(), evidence.tobytes()
+        return np.ndarray((1, self.size), np.float32, bytearray().join(parts))
 
     def carry_evidence(self, memories: Floats, next_memories: Floats, rows: list[int]) -> Floats:
         """Give these rows of `next_memories` the evidence that they had before the step. Returns each one's level."""

@@ -60,7 +60,8 @@ class PolicyGraph:
         observations, actions, evidence = inputs["observation"], outputs[names.index("action")], outputs[place]
         if rows_without_memory := len(observations) - len(evidence):
             evidence = np.pad(evidence, ((0, rows_without_memory), (0, 0)))
-        outputs[place] = self.memory_layout.join(observations, actions, evidence)
+        join = self.memory_layout.join_row if len(observations) == 1 else self.memory_layout.join
+        outputs[place] = join(observations, actions, evidence)
         return outputs
 
     def _run_in_passes(self, names: Sequence[str], inputs: dict[str, Floats]) -> list[Floats]:
