@@ -114,7 +114,9 @@ def hopper_policy(made_once):
 def stored_run_policy(made_once):
     """Today's export of the finished run that the first release stored."""
     run = ROOT / "tests/stored/version-1/finished"
-    return made_once("stored", lambda folder: trainer.export(run, folder / "policy.onnx"))
+    return made_once(
+        "stored", lambda folder: trainer.export(shutil.copytree(run, folder / "run"), folder / "policy.onnx")
+    )
 
 
 @pytest.fixture

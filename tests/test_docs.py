@@ -15,7 +15,7 @@ from uwcql.trainer.data import collecting
 from uwcql.trainer.settings.config import TrainConfig
 from uwcql.trainer.sweeps.plan import read_jobs
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md")), ROOT / "CHANGELOG.md"]
 
 
 def test_the_settings_table_has_each_setting_with_its_default():
@@ -39,24 +39,28 @@ def test_the_sweep_plans_are_valid():
     for name in (
         "hopper_medium-v2.hdf5",
         "hopper_medium_replay-v2.hdf5",
-        "walker2d_expert-v2.hdf5",
+        "walker2d_medium-v2.hdf5",
         "halfcheetah_medium-v2.hdf5",
     ):
         Path(name).touch()
     [example] = re.findall(r"```toml\n(.*?)```", (ROOT / "docs/sweeps.md").read_text(), re.DOTALL)
     Path("example.toml").write_text(example)
-    for plan, runs in ((Path("example.toml"), 10), (ROOT / "benchmarks/scores.toml", 4 * 2 + 3 * 8 + 2 + 1)):
+    for plan, runs in (
+        (Path("example.toml"), 10),
+        (ROOT / "benchmarks/scores.toml", 4 * 2 + 4 * 8 + 3 + 1),
+        (ROOT / "benchmarks/paper.toml", 2 * 4),
+    ):
         assert len(read_jobs(plan, Path("out"), Path(), None)) == runs
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text()):
         target = page.parent / path if path else page
         assert target.exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import torch
 import typer
 from helpers import point_arrays, uwcql, write_hdf5
 
-from uwcql.cli.failures import explained
+from uwcql.cli.failures import reporting_errors
 from uwcql.protos.errors import UwcqlError
 from uwcql.trainer import load_dataset
 from uwcql.trainer.data.readers import hdf5_files
@@ -46,7 +46,7 @@ def blame_the_file():
 @pytest.mark.parametrize("command", [lambda: bytearray(2**60), lambda: torch.empty(2**58), blame_the_file])
 def test_a_command_says_so_in_one_line(command, capsys):
     with pytest.raises(typer.Exit):
-        explained()(command)()
+        reporting_errors()(command)()
     [line] = capsys.readouterr().err.splitlines()
     assert line.startswith("Error: out of memory")
 

@@ -12,7 +12,7 @@ from uwcql.evaluator.environments import make_environment
 from uwcql.evaluator.fault_report import fault_report
 from uwcql.evaluator.fault_spec import FaultSpec, parse_fault
 from uwcql.evaluator.faults import FAULTS
-from uwcql.evaluator.watching import Watched
+from uwcql.evaluator.watching import EpisodeRecord
 from uwcql.protos.errors import UwcqlError
 from uwcql.protos.policy_pb2 import Environment, ReferenceReturns
 from uwcql.serving import LocalPolicy
@@ -117,7 +117,7 @@ def test_any_spec_is_refused_or_reads_back_the_same(kind, parts):
 
 def test_the_report_counts_early_alarms_as_misses_and_leaves_out_short_episodes():
     def episode(total, length, alarm_step=None):
-        return Watched(total, False, np.zeros(length), np.zeros(length), alarm_step, ("knee",))
+        return EpisodeRecord(total, False, np.zeros(length), np.zeros(length), alarm_step, ("knee",))
 
     broken = [episode(10, 300, 104), episode(20, 300, 160), episode(30, 300, 90), episode(40, 300), episode(0, 80)]
     report = fault_report(FaultSpec("noise"), [episode(70, 300)] * 5, broken, ReferenceReturns(random=0, expert=200))

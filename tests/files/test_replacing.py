@@ -14,9 +14,10 @@ STORED = ROOT / "tests/stored/version-1"
 
 
 @pytest.fixture(params=["export", "calibrate"])
-def write(request):
+def write(request, tmp_path_factory):
     if request.param == "export":
-        return lambda out: export(STORED / "finished", out)
+        run = shutil.copytree(STORED / "finished", tmp_path_factory.mktemp("stored") / "run")  # export writes in it
+        return lambda out: export(run, out)
     return lambda out: calibrate(STORED / "policy.onnx", STORED / "recording", out)
 
 

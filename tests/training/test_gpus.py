@@ -16,7 +16,7 @@ from torch.torch_version import TorchVersion
 from uwcql.protos.errors import UwcqlError
 from uwcql.trainer import sweep, train
 from uwcql.trainer.hardware import gpus
-from uwcql.trainer.hardware.cuda_graphs import WARM_UP_CALLS, Captured
+from uwcql.trainer.hardware.cuda_graphs import WARM_UP_CALLS, GraphedUpdate
 from uwcql.trainer.settings.automatic import resolve_hardware
 from uwcql.trainer.settings.config import TrainConfig
 from uwcql.trainer.sweeps import executors, placement
@@ -78,7 +78,7 @@ def test_only_a_torch_that_needs_it_is_told_of_the_generator(monkeypatch, versio
     cuda = MagicMock()
     monkeypatch.setattr(torch, "cuda", cuda)
     monkeypatch.setattr(torch, "__version__", TorchVersion(version))
-    update = Captured(str, torch.Generator())
+    update = GraphedUpdate(str, torch.Generator())
     for _ in range(WARM_UP_CALLS + 2):
         update("kind")
     assert (cuda.CUDAGraph().register_generator_state.call_count, cuda.CUDAGraph().replay.call_count) == (calls, 2)

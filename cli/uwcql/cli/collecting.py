@@ -6,12 +6,12 @@ from typing import Annotated
 from typer import Argument, Option
 
 from uwcql.cli import display
-from uwcql.cli.failures import explained
+from uwcql.cli.failures import reporting_errors
 from uwcql.cli.options import EnvOption, EpisodesOption
 from uwcql.support import defaults
 
 
-@explained("train")
+@reporting_errors("train")
 def collect(
     policy: Annotated[str, Argument(help="A policy file, a server's HOST:PORT, or 'random'.")] = defaults.POLICY_FILE,
     out: Annotated[Path, Option(help="The dataset folder to write.")] = Path(defaults.COLLECTED_DATASET),

@@ -17,7 +17,7 @@ def next_command(*words: object) -> str:
     return f"Next: {shlex.join(['uwcql', *map(str, words)])}"
 
 
-def given(**options: str | None) -> list[str]:
+def option_words(**options: str | None) -> list[str]:
     """The options that have a value, as the words of a command line: `--name`, `value`, and so on."""
     return [word for name, value in options.items() if value for word in (f"--{name}", value)]
 
@@ -120,13 +120,13 @@ def estimate_report(result: Estimate) -> str:
     )
 
 
-def facts(summary: Mapping[str, Any], indent: str = "") -> str:
+def format_facts(summary: Mapping[str, Any], indent: str = "") -> str:
     """A nested mapping as indented lines. Control characters become `?`, so a file cannot steer the terminal."""
     lines, width = [], max(map(len, summary), default=0)
     for key, value in summary.items():
         name = f"{indent}{key.replace('_', ' ') if not indent else key}"
         if isinstance(value, Mapping) and any(isinstance(each, Mapping | list | str) for each in value.values()):
-            lines += [_printable(name), facts(value, indent + "  ")]
+            lines += [_printable(name), format_facts(value, indent + "  ")]
         elif key in ("returns", "rewards") and isinstance(value, Mapping) and not indent:
             lines.append(f"{name:{width}}  {_range(value)}")
         elif isinstance(value, list) and key == "warnings":

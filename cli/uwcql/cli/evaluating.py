@@ -10,7 +10,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from uwcql.cli import display
-from uwcql.cli.failures import explained
+from uwcql.cli.failures import reporting_errors
 from uwcql.cli.options import (
     FALLBACK_HELP,
     FALSE_ALARM_HELP,
@@ -28,7 +28,7 @@ from uwcql.cli.options import (
 from uwcql.support import defaults
 
 
-@explained("eval")
+@reporting_errors("eval")
 def evaluate(
     target: Annotated[str, Argument(help="A server's HOST:PORT, or a policy file.")] = defaults.ADDRESS,
     episodes: EpisodesOption = defaults.EVALUATION_EPISODES,
@@ -60,13 +60,13 @@ def evaluate(
             display.next_command(
                 "report",
                 target,
-                *display.given(env=env, model=model, fault=fault),
+                *display.option_words(env=env, model=model, fault=fault),
                 *(("--references", *references) if references else ()),
             )
         )
 
 
-@explained("train")
+@reporting_errors("train")
 def estimate(
     policy: Annotated[Path, Argument(help="A policy file.")],
     dataset: Annotated[str, Argument(help="Logged data to judge it on.")],

@@ -6,12 +6,12 @@ from typing import Annotated
 from typer import Argument, Option
 
 from uwcql.cli import display
-from uwcql.cli.failures import explained
+from uwcql.cli.failures import reporting_errors
 from uwcql.cli.options import ColumnOption, EnvOption, column_names
 from uwcql.support import defaults
 
 
-@explained("train")
+@reporting_errors("train")
 def export(
     run: Annotated[Path | None, Argument(help="A run folder. Default: the newest run.")] = None,
     out: Annotated[
@@ -35,7 +35,7 @@ def export(
         print(display.next_command("serve", path))
 
 
-@explained("train")
+@reporting_errors("train")
 def calibrate(
     policy: Annotated[Path, Argument(help="A policy file.")],
     dataset: Annotated[str, Argument(help="Healthy episodes: what `serve --record` saved, or any dataset.")],

@@ -8,13 +8,13 @@ from typing import NoReturn
 import typer
 
 from uwcql.protos.errors import UwcqlError, first_line
-from uwcql.support.out_of_memory import lack_of_memory
+from uwcql.support.out_of_memory import out_of_memory_cause
 
 INTERRUPTED = 130
 
 
 @contextmanager
-def explained(extra: str | None = None) -> Iterator[None]:
+def reporting_errors(extra: str | None = None) -> Iterator[None]:
     """Turn a command's expected errors, and Ctrl-C, into a message and an exit status.
 
     `extra` is the pip extra that the command needs, to suggest if a package is missing.
@@ -30,7 +30,7 @@ def explained(extra: str | None = None) -> Iterator[None]:
 
 
 def _explanation(error: Exception, extra: str | None) -> str | None:
-    if cause := lack_of_memory(error):  # checked first: a reader may have reported it as a bad file
+    if cause := out_of_memory_cause(error):  # checked first: a reader may have reported it as a bad file
         return f"out of memory ({first_line(cause)}). Free some, or use less data or a smaller batch."
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}."

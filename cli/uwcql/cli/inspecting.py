@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from uwcql.cli import display
-from uwcql.cli.failures import explained
+from uwcql.cli.failures import reporting_errors
 from uwcql.cli.options import (
     ColumnOption,
     EnvOption,
@@ -25,7 +25,7 @@ from uwcql.cli.options import (
 from uwcql.support import defaults
 
 
-@explained("train")
+@reporting_errors("train")
 def inspect(
     target: Annotated[str, Argument(help="A dataset, a run folder, a policy file or a server's HOST:PORT.")],
     env: EnvOption = None,
@@ -56,10 +56,10 @@ def inspect(
             from uwcql.trainer.inspection.dataset_summary import summarize_dataset
 
             summary = summarize_dataset(target, env, column_names(column), references)
-    print(json.dumps(summary) if as_json else display.facts(summary))
+    print(json.dumps(summary) if as_json else display.format_facts(summary))
 
 
-@explained("train")
+@reporting_errors("train")
 def report(
     target: Annotated[
         str | None,

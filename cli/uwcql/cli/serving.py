@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from typer import Argument, Exit, Option
 
 from uwcql.cli import display
-from uwcql.cli.failures import explained
+from uwcql.cli.failures import reporting_errors
 from uwcql.cli.options import FALLBACK_HELP, FALSE_ALARM_HELP, alarm_options
 from uwcql.support import defaults
 
@@ -27,7 +27,7 @@ PortOption = Annotated[int, _setting("port", "The server's gRPC port.")]
 HealthPortOption = Annotated[int | None, _setting("health-port", "A port with health alone, in plaintext, for probes.")]
 
 
-@explained()
+@reporting_errors()
 def serve(
     policies: Annotated[
         list[str] | None,
@@ -90,7 +90,7 @@ def serve(
         raise Exit(1)  # the log has said how many
 
 
-@explained()
+@reporting_errors()
 def health(
     address: Annotated[str | None, Argument(help="The server's HOST:PORT. Default: this machine's.")] = None,
     port: PortOption = defaults.PORT,

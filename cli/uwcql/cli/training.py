@@ -9,7 +9,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from uwcql.cli import display
-from uwcql.cli.failures import explained
+from uwcql.cli.failures import reporting_errors
 from uwcql.cli.options import ColumnOption, EnvOption, ReferencesOption, column_names
 from uwcql.support import defaults
 from uwcql.trainer.algorithms import ALGOS, PRESETS
@@ -17,7 +17,7 @@ from uwcql.trainer.algorithms import ALGOS, PRESETS
 DeviceOption = Annotated[str | None, Option(metavar="auto|cpu|cuda", help="Where to train.")]
 
 
-@explained("train")
+@reporting_errors("train")
 def demo(
     steps: Annotated[int, Option(help="How many updates to train for.")] = defaults.DEMO_STEPS,
     device: DeviceOption = None,
@@ -35,7 +35,7 @@ def demo(
     print(display.next_command("serve", result.policy_file))
 
 
-@explained("train")
+@reporting_errors("train")
 def train(
     dataset: Annotated[
         str | None,
@@ -65,7 +65,7 @@ def train(
     print(display.next_command("export", run, *display.env_option(env)))
 
 
-@explained("all")
+@reporting_errors("all")
 def sweep(
     plan: Annotated[Path, Argument(help="A TOML file that lists datasets, algorithms and seeds.")],
     out: Annotated[

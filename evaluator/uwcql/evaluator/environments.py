@@ -16,7 +16,7 @@ from gymnasium import spaces
 from uwcql.protos.errors import UwcqlError, first_line
 from uwcql.protos.policy_pb2 import Environment, ModelCard, ObservationField, ReferenceReturns
 from uwcql.protos.tensors import Floats
-from uwcql.support.out_of_memory import unless_out_of_memory
+from uwcql.support.out_of_memory import raise_if_out_of_memory
 
 logger = logging.getLogger(__name__)
 
@@ -108,7 +108,7 @@ def make_environment(environment: Environment, **own_options: Any) -> Env:
         with warnings.catch_warnings(action="ignore"):  # D4RL data needs v4, which Gymnasium calls out of date
             return gym.make(spec.id, max_episode_steps=limit, disable_env_checker=True, **options | own_options)
     except Exception as error:  # an environment's constructor can raise anything
-        unless_out_of_memory(error)
+        raise_if_out_of_memory(error)
         raise UwcqlError(f"Cannot make the environment {environment.id}: {first_line(error)}") from error
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from uwcql.evaluator.fault_spec import FaultSpec
 from uwcql.evaluator.success import Success
-from uwcql.evaluator.watching import Trace, Watched, success, traces
+from uwcql.evaluator.watching import EpisodeRecord, Trace, success, traces
 from uwcql.protos.card import normalized_score
 from uwcql.protos.policy_pb2 import ReferenceReturns
 
@@ -39,7 +39,7 @@ class FaultReport:
 
 
 def fault_report(
-    spec: FaultSpec, healthy: Sequence[Watched], faulty: Sequence[Watched], references: ReferenceReturns
+    spec: FaultSpec, healthy: Sequence[EpisodeRecord], faulty: Sequence[EpisodeRecord], references: ReferenceReturns
 ) -> FaultReport:
     returns = [episode.total_reward for episode in faulty]
     means = statistics.fmean(episode.total_reward for episode in healthy), statistics.fmean(returns)

@@ -22,7 +22,7 @@ TRACED_EPISODES, TRACE_POINTS = 20, 200
 
 
 @dataclass(frozen=True)
-class Watched:
+class EpisodeRecord:
     """One episode's outcome, with the policy's uncertainty and alarm level at each step.
 
     Step 0 is the first decision. The alarm is on from `alarm_step` to the end.
@@ -52,7 +52,7 @@ class Trace:
     alarm_step: int | None
 
 
-def traces(episodes: Sequence[Watched]) -> list[Trace]:
+def traces(episodes: Sequence[EpisodeRecord]) -> list[Trace]:
     def thinned(values: Floats, stride: int) -> list[float]:
         return [round(value, 3) for value in np.maximum.reduceat(values, range(0, len(values), stride)).tolist()]
 
@@ -63,7 +63,7 @@ def traces(episodes: Sequence[Watched]) -> list[Trace]:
     ]
 
 
-def success(episodes: Sequence[Watched]) -> Success | None:
+def success(episodes: Sequence[EpisodeRecord]) -> Success | None:
     return success_of([episode.success for episode in episodes], [episode.any_step_success for episode in episodes])
 
 
@@ -73,7 +73,7 @@ def watch(
     seeds: Sequence[int],
     wrap: Wrap = unwrapped,
     latencies: list[float] | None = None,
-) -> Iterator[Watched]:
+) -> Iterator[EpisodeRecord]:
     """Run one episode for each seed, and yield them in order.
 
     A sample of the requests is timed, and their seconds are appended to `latencies`.
@@ -85,7 +85,7 @@ def watch(
             stream.reset([lane])
             uncertainty, alarm_level = np.array(watcher.scores.pop(lane), np.float32).T
             alarm_step, suspects = watcher.alarms.pop(lane, (None, ()))
-            yield Watched(
+            yield EpisodeRecord(
                 total_reward=episode.total_reward,
                 fell=bool(episode.terminated),
                 uncertainty=uncertainty,

@@ -52,11 +52,6 @@ class MemoryLayout:
         strongest: Floats = memory[self.evidence][:-1].reshape(_CHANNELS_AN_ERROR, -1).max(axis=0)
         return strongest[self.observation]
 
-    def join_row(self, observation: Floats, action: Floats, evidence: Floats) -> Floats:
-        """`join` for float32 parts of one row each. Joining their bytes is quicker, which matters in a lone step."""
-        parts = observation.tobytes(), action.tobytes(), evidence.tobytes()
-        return np.ndarray((1, self.size), np.float32, bytearray().join(parts))
-
     def carry_evidence(self, memories: Floats, next_memories: Floats, rows: list[int]) -> Floats:
         """Give these rows of `next_memories` the evidence that they had before the step. Returns each one's level."""
         kept = next_memories[rows, self.evidence] = memories[rows, self.evidence]

@@ -13,7 +13,7 @@ _OUT_OF_MEMORY_TEXT = re.compile(
 )
 
 
-def lack_of_memory(error: BaseException | None) -> BaseException | None:
+def out_of_memory_cause(error: BaseException | None) -> BaseException | None:
     """The out-of-memory error among `error` and its chain of causes, or None if there is none."""
     if error is None:
         return None
@@ -22,10 +22,10 @@ def lack_of_memory(error: BaseException | None) -> BaseException | None:
     # Our own errors quote the user's names and cells, which may hold any words.
     if not isinstance(error, UwcqlError) and _OUT_OF_MEMORY_TEXT.search(str(error)):
         return error
-    return lack_of_memory(error.__cause__)
+    return out_of_memory_cause(error.__cause__)
 
 
-def unless_out_of_memory(error: BaseException) -> None:
+def raise_if_out_of_memory(error: BaseException) -> None:
     """Raise MemoryError if memory caused `error`. Call it before reporting an error as the fault of a file."""
-    if cause := lack_of_memory(error):
+    if cause := out_of_memory_cause(error):
         raise MemoryError(first_line(cause)) from error

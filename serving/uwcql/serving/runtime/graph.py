@@ -11,7 +11,7 @@ from uwcql.protos.errors import UwcqlError
 from uwcql.protos.memory import MemoryLayout
 from uwcql.protos.policy_file import not_onnx, verified_card
 from uwcql.protos.tensors import Floats
-from uwcql.support.out_of_memory import lack_of_memory
+from uwcql.support.out_of_memory import out_of_memory_cause
 
 # The graph computes each row once for each dropout mask. With this many rows at a time, that fits the CPU's cache.
 ROWS_PER_PASS = 32
@@ -35,7 +35,7 @@ class PolicyGraph:
         try:
             self._session = open_session(content)
         except Exception as error:  # onnxruntime's errors share no narrower base
-            if lack_of_memory(error):
+            if out_of_memory_cause(error):
                 raise UwcqlError(f"There is not enough memory to load {source}.") from error
             raise not_onnx(source, error) from error
         self.memory_layout = MemoryLayout(self.card)
@@ -52,17 +52,11 @@ class PolicyGraph:
 
     def _run_and_join_memory(self, names: Sequence[str], inputs: dict[str, Floats]) -> list[Floats]:
         """`run` for a file that was written before graphs returned `next_memory`, and gives only its parts."""
-        if "action" not in names:
-            return self._run_and_join_memory([*names, "action"], inputs)[:-1]
-        parts, place = list(names), names.index("next_memory")
-        parts[place] = "evidence"
-        outputs = self.run(parts, inputs)
-        observations, actions, evidence = inputs["observation"], outputs[names.index("action")], outputs[place]
-        if rows_without_memory := len(observations) - len(evidence):
-            evidence = np.pad(evidence, ((0, rows_without_memory), (0, 0)))
-        join = self.memory_layout.join_row if len(observations) == 1 else self.memory_layout.join
-        outputs[place] = join(observations, actions, evidence)
-        return outputs
+        asked = list({*names, "action", "evidence"} - {"next_memory"})
+        outputs = dict(zip(asked, self.run(asked, inputs), strict=True))
+        evidence = outputs["evidence"] if "memory" in inputs else 0
+        outputs["next_memory"] = self.memory_layout.join(inputs["observation"], outputs["action"], evidence)
+        return [outputs[name] for name in names]
 
     def _run_in_passes(self, names: Sequence[str], inputs: dict[str, Floats]) -> list[Floats]:
         rows = len(inputs["observation"])

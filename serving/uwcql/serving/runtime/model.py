@@ -18,7 +18,7 @@ from uwcql.serving.runtime.checks import actions_for, all_finite, as_rows
 from uwcql.serving.runtime.graph import PolicyGraph
 from uwcql.serving.runtime.lanes import Lane, SavedLane
 from uwcql.serving.runtime.signature import Signature
-from uwcql.support.out_of_memory import unless_out_of_memory
+from uwcql.support.out_of_memory import raise_if_out_of_memory
 
 
 class Model:
@@ -45,7 +45,7 @@ class Model:
             self._threshold, self._fallback = np.array([alarm.threshold(card.calibration)], np.float32), None
             self._try_out()
         except Exception as error:
-            unless_out_of_memory(error)
+            raise_if_out_of_memory(error)
             raise UwcqlError(f"{path} failed a trial decision: {first_line(error)}") from error
         try:
             self._fallback = alarm.fallback(card)

@@ -64,7 +64,7 @@ def matching(header: Sequence[str], patterns: Sequence[str]) -> list[int]:
     return list(dict.fromkeys(found))
 
 
-def places_of(wanted: Sequence[str], header: Sequence[str]) -> list[int] | None:
+def positions_of(wanted: Sequence[str], header: Sequence[str]) -> list[int] | None:
     """The position in `header` of each wanted name, or None unless the two have exactly the same names."""
     keys, names = [*map(_key, wanted)], [*map(_key, header)]
     return [*map(names.index, keys)] if sorted(keys) == sorted(names) else None

@@ -24,9 +24,9 @@ from uwcql.protos.errors import UwcqlError, first_line
 from uwcql.protos.policy_pb2 import ModelCard
 from uwcql.protos.tensors import Floats
 from uwcql.support import defaults
-from uwcql.support.out_of_memory import lack_of_memory
+from uwcql.support.out_of_memory import out_of_memory_cause
 from uwcql.trainer.data.collecting import builtin_dataset
-from uwcql.trainer.data.columns import TRUSTED, Columns, checked_columns, places_of
+from uwcql.trainer.data.columns import TRUSTED, Columns, checked_columns, positions_of
 from uwcql.trainer.data.dataset import Dataset, check_size
 from uwcql.trainer.data.log import Log
 from uwcql.trainer.data.readers import minari_folder, minari_ids, tables
@@ -81,7 +81,7 @@ def _reading(source: Source) -> Iterator[None]:
     except UwcqlError as error:
         raise UwcqlError(f"Cannot use {name}: {error}") from None
     except Exception as error:  # on damaged files, Minari, h5py and Arrow raise errors of every kind
-        if lack_of_memory(error):
+        if out_of_memory_cause(error):
             raise MemoryError(f"Cannot read {name}: {first_line(error)}") from error
         raise UwcqlError(f"Cannot read {name}, which may be damaged or cut short: {first_line(error)}") from error
 
@@ -184,14 +184,14 @@ def load_for_policy(source: Source, card: ModelCard, columns: Columns | None = N
         )
     patterned = {role for role, names in checked_columns(columns or {}).items() if "*" in "".join(names)}
     # A pattern gives this table's order, which need not be that of the table that the policy learned from.
-    if "obs" in patterned and (order := places_of(card.observation_names, dataset.observation_names)):
+    if "obs" in patterned and (order := positions_of(card.observation_names, dataset.observation_names)):
         dataset = replace(
             dataset,
             observations=dataset.observations.take(order, axis=1),
             next_observations=dataset.next_observations.take(order, axis=1),
             observation_names=tuple(card.observation_names),
         )
-    if "action" in patterned and (order := places_of(card.action_names, dataset.action_names)):
+    if "action" in patterned and (order := positions_of(card.action_names, dataset.action_names)):
         dataset = replace(dataset, actions=dataset.actions.take(order, axis=1), action_names=tuple(card.action_names))
     return dataset
 

@@ -13,7 +13,7 @@ Result = TypeVar("Result")
 WARM_UP_CALLS = 3
 
 
-class Captured(Generic[Kind, Result]):
+class GraphedUpdate(Generic[Kind, Result]):
     """Calls `update`, through a graph for each kind of update. Each call overwrites that kind's last result.
 
     For one kind, `update` must always run the same operations, and must never wait for or copy from the CPU.

@@ -22,7 +22,7 @@ from uwcql.protos.errors import UwcqlError, first_line
 from uwcql.protos.policy_pb2 import ModelCard
 from uwcql.support import defaults
 from uwcql.support.atomic_files import is_free, staged
-from uwcql.support.out_of_memory import unless_out_of_memory
+from uwcql.support.out_of_memory import raise_if_out_of_memory
 from uwcql.trainer.algorithms.agent import Agent
 from uwcql.trainer.algorithms.recipes import ALGORITHMS, parse_config, used_settings
 from uwcql.trainer.runs.kept_data import KeptData
@@ -220,5 +220,5 @@ class RunFolder:
             with safe_open(self.path / name, "pt", backend="pread") as file:
                 yield file
         except SafetensorError as error:
-            unless_out_of_memory(error)
+            raise_if_out_of_memory(error)
             raise UwcqlError(f"{self.path / name} is damaged: {first_line(error)}") from error

@@ -21,7 +21,7 @@ from uwcql.protos.card import normalized_score
 from uwcql.protos.policy_pb2 import ModelCard
 from uwcql.trainer.data.dataset import Dataset
 from uwcql.trainer.hardware.cpu import keep_freed_memory, using_threads
-from uwcql.trainer.hardware.cuda_graphs import Captured
+from uwcql.trainer.hardware.cuda_graphs import GraphedUpdate
 from uwcql.trainer.hardware.thread_choice import ThreadChoice
 from uwcql.trainer.runs.folder import Checkpoint, RunFolder
 from uwcql.trainer.runs.metrics_log import metrics_log
@@ -51,7 +51,7 @@ class TrainingLoop:
         if config.normalize_values and self._agent.has_critics:
             self._learner.start_values_at(replay.typical_value())
         update = partial(self._learner.update, replay=replay, generator=self._generator)
-        self._update = Captured(update, self._generator) if config.device == "cuda" else update
+        self._update = GraphedUpdate(update, self._generator) if config.device == "cuda" else update
         self._largest_reward = float(replay.steps.rewards.abs().max())
         self._evaluates = config.evaluation_episodes > 0 and can_run(card)
         if config.evaluation_episodes and not self._evaluates:

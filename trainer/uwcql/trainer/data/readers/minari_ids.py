@@ -11,7 +11,7 @@ from minari.storage.remotes import DEFAULT_REMOTE, get_cloud_storage
 
 from uwcql.protos.errors import UwcqlError, first_line
 from uwcql.support.atomic_files import staged
-from uwcql.support.out_of_memory import unless_out_of_memory
+from uwcql.support.out_of_memory import raise_if_out_of_memory
 from uwcql.trainer.data.readers.minari_folder import DATASET_ID, data_folder
 
 logger = logging.getLogger(__name__)
@@ -71,7 +71,7 @@ def download(source: str) -> None:
                 raise LookupError(f"the remote has no such dataset; `minari list {remote}` shows what it has")
             (root / dataset_id).rename(destination)
     except Exception as error:  # Minari passes on whatever its remote's library raises
-        unless_out_of_memory(error)
+        raise_if_out_of_memory(error)
         raise UwcqlError(
             f"{source} is not a file, a folder or a local Minari dataset, and downloading it failed: "
             f"{first_line(error)}"

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from uwcql.protos.errors import UwcqlError, first_line
 from uwcql.protos.policy_pb2 import ModelCard
 from uwcql.protos.tensors import Flags, Floats, as_floats
-from uwcql.support.out_of_memory import unless_out_of_memory
+from uwcql.support.out_of_memory import raise_if_out_of_memory
 from uwcql.trainer.data.episodes import Episodes
 from uwcql.trainer.data.readers.npy_stream import NpyStream
 from uwcql.trainer.data.steps import Piece
@@ -94,7 +94,7 @@ def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
         except _OtherPolicyError:
             raise
         except Exception as error:  # a damaged archive raises errors of every kind
-            unless_out_of_memory(error)
+            raise_if_out_of_memory(error)
             raise UwcqlError(
                 f"{path} is not an episode that `uwcql serve --record` saved: {first_line(error)}"
             ) from error

@@ -15,13 +15,16 @@ from numpy.testing import assert_allclose, assert_array_equal
 from uwcql.client import PolicyClient
 from uwcql.evaluator import evaluate
 from uwcql.protos.errors import UwcqlError
+from uwcql.protos.memory import MemoryLayout
+from uwcql.protos.policy_pb2 import ModelCard
 from uwcql.serving import LocalPolicy, PolicyServer
 from uwcql.serving.runtime.alarm import AlarmSettings
 from uwcql.serving.runtime.graph import open_session
 from uwcql.trainer import calibrate, collect, export, load_dataset, train
 from uwcql.trainer.data.holding_out import held_out_rows
 from uwcql.trainer.detector.calibration import fit_tail
-from uwcql.trainer.detector.monitor import evidence_model
+from uwcql.trainer.detector.monitor import evidence_graph
+from uwcql.trainer.graphs.composing import as_model
 
 
 def test_a_served_alarm_fires_names_the_sensor_and_its_evidence_fades(point_policy):
@@ -64,7 +67,8 @@ def test_the_file_alone_gives_an_episodes_scores(point_policy):
 
 
 def test_evidence_by_hand():
-    model = evidence_model(means=np.float32([0.1, 0, 0, 0.2]), scales=np.float32([2, 1, 1, 4]), rate=0.25)
+    layout, means = MemoryLayout(ModelCard(observation_size=1)), np.float32([0.1, 0, 0, 0.2])
+    model = as_model(evidence_graph(layout, means, scales=np.float32([2, 1, 1, 4]), rate=0.25))
     inputs = {"surprise": [[-4]], "remembered_novelty": [[8]], "previous_evidence": [[1, 1, 1, 1]]}
     [evidence] = open_session(model.SerializeToString()).run(None, {name: np.float32(x) for name, x in inputs.items()})
     size, direction = (math.tanh(0.5) ** 2 - 0.1) / 2, math.tanh(0.8)
