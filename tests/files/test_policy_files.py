@@ -29,9 +29,8 @@ def policy(stored_run_policy):
 
 
 def with_zeroed_weights(path):
-    [weights] = [
-        tensor.raw_data for tensor in onnx.load(path).graph.initializer if tensor.name == "actor.second.weight"
-    ]
+    tensors = onnx.load(path).graph.initializer
+    [weights] = [tensor.raw_data for tensor in tensors if tensor.name.endswith("actor.second.weight")]
     return path.read_bytes().replace(weights, bytes(len(weights)))
 
 

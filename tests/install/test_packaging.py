@@ -133,7 +133,7 @@ def test_files_run_on_the_oldest_onnxruntime_that_the_manual_names():
     numpy = "numpy<2" if oldest < Version("1.19") else "numpy"
     run("old/bin/pip", "install", "--no-compile", "--no-deps", f"onnxruntime=={oldest}", numpy)
     for path in (
-        export(stored / "finished"),
+        export(shutil.copytree(stored / "finished", "finished")),  # export writes in a run
         export(stored / "finished", actor_only=True),
         calibrate(stored / "policy.onnx", stored / "recording", "mended.onnx"),
     ):

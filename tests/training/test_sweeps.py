@@ -37,11 +37,13 @@ from uwcql.protos.errors import UwcqlError
 from uwcql.serving import LocalPolicy
 from uwcql.trainer import export, sweep, train
 from uwcql.trainer.algorithms.recipes import parse_config
+from uwcql.trainer.data import loading
 from uwcql.trainer.runs.folder import RunFolder
 from uwcql.trainer.sweeps.curves import write_curves
 from uwcql.trainer.sweeps.job import Job, Point, Result
 from uwcql.trainer.sweeps.plan import Plan, read_jobs
 from uwcql.trainer.sweeps.tables import Outcome, write_csv, write_markdown
+from uwcql.trainer.sweeps.worker import work
 
 ENV, SLOW_ENV = "helpers:Point-v0", "helpers:SlowPoint-v0"
 # With the brake on, it takes 16 seconds.
@@ -358,3 +360,12 @@ def test_a_datasets_name_stays_text():
     assert rows(".")[0]["dataset"].startswith("'=a")
     write_curves(outcomes, Path("curves.png"))  # it would raise on the unknown symbol, if it read formulas
     assert Image.open("curves.png").format == "PNG"
+
+
+def test_a_job_reads_its_dataset_once(point_file, monkeypatch):
+    reads, read = [], loading.read_hdf5
+    monkeypatch.setattr(loading, "read_hdf5", lambda path, env: reads.append(path) or read(path, env))
+    plan = write_plan(datasets=str(point_file), episodes=2, settings=QUICK | {"env": "Point-v0", "steps": 2})
+    [job] = read_jobs(Path(plan), Path("out"), Path(), None)
+    work(job)
+    assert (reads, len(job.result().returns)) == ([point_file], 2)

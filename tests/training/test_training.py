@@ -266,3 +266,11 @@ def test_any_value_is_taken_or_refused_by_name(name, value):
     except UwcqlError as error:
         outcome = str(error)
     assert f"{name}=" in outcome or outcome.startswith((f"The setting {name} = ", f"The setting {name} has no"))
+
+
+def test_arrays_are_not_taken_for_a_folder_that_is_called_arrays():
+    first = train(point_arrays(episodes=2), out="arrays", **QUICK | {"steps": 2})
+    other = point_arrays(episodes=2, seed=1)
+    second = train(other, out="second", **QUICK | {"steps": 2})
+    assert RunFolder(first).config().dataset == RunFolder(second).config().dataset == "arrays"
+    assert train(other, resume=True) == second

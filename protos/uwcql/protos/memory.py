@@ -32,10 +32,12 @@ class MemoryLayout:
         self.size_bytes, self.step_bytes = _FLOAT_BYTES * self.size, _FLOAT_BYTES * self.errors
         self._observation_bytes = _FLOAT_BYTES * card.observation_size
 
-    def join(self, observations: Floats, actions: Floats, evidence: Floats | float = 0) -> Floats:
-        """Memories of shape (rows, size), from their parts."""
-        memory = np.empty((len(observations), self.size), np.float32)
-        memory[:, self.observation], memory[:, self.action], memory[:, self.evidence] = observations, actions, evidence
+    def join(self, observations: Floats, actions: Floats, evidence: Floats | None = None) -> Floats:
+        """Memories of shape (rows, size), from their parts. Rows that `evidence` lacks, at the end, get zeros."""
+        memory = np.zeros((len(observations), self.size), np.float32)
+        memory[:, self.observation], memory[:, self.action] = observations, actions
+        if evidence is not None:
+            memory[: len(evidence), self.evidence] = evidence
         return memory
 
     def widths(self, observation: str, action: str, evidence: str) -> dict[str, int]:

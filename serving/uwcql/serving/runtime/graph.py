@@ -54,8 +54,7 @@ class PolicyGraph:
         """`run` for a file that was written before graphs returned `next_memory`, and gives only its parts."""
         asked = list({*names, "action", "evidence"} - {"next_memory"})
         outputs = dict(zip(asked, self.run(asked, inputs), strict=True))
-        evidence = outputs["evidence"] if "memory" in inputs else 0
-        outputs["next_memory"] = self.memory_layout.join(inputs["observation"], outputs["action"], evidence)
+        outputs["next_memory"] = self.memory_layout.join(inputs["observation"], outputs["action"], outputs["evidence"])
         return [outputs[name] for name in names]
 
     def _run_in_passes(self, names: Sequence[str], inputs: dict[str, Floats]) -> list[Floats]:

@@ -50,7 +50,7 @@ def check_policy(content: bytes, parts: Collection[Part], data: KeptData, card: 
             for part in parts:
                 for name, expected in part.run(inputs).items():
                     _compare(name, served[name], expected, units.get(name, 1), size)
-            next_memory = layout.join(after.numpy(), served["action"], served["evidence"] if given else 0)
+            next_memory = layout.join(after.numpy(), served["action"], served["evidence"])
             if not np.array_equal(served["next_memory"], next_memory):
                 raise UwcqlError(f"Export failed its check: next_memory is wrong at batch size {size}.")
             if has_dropout and not (served["q_variance"] > 0).all():

@@ -1,11 +1,4 @@
-"""Composing a policy file's graph from its parts. docs/formats.md lists its inputs and outputs.
-
-observation ─▶ actor ─▶ action ─▶ choose ─▶ scored_action ─┬─▶ critic ───▶ q_value, q_variance
-proposed_action ─────────────────────┘                     └─▶ detector ─▶ novelty, surprise ─▶ monitor ─┐
-memory ─▶ recall ─▶ last_observation, last_action ───────────────┘                               ▲       │
-             └────▶ previous_evidence ───────────────────────────────────────────────────────────┘       ▼
-                                                         next_memory ◀─ remember ◀─ evidence, uncertainty, level
-"""
+"""Composing a policy file's graph. docs/architecture.md lists its parts, and docs/formats.md its tensors."""
 
 from collections.abc import Mapping
 from pathlib import Path
