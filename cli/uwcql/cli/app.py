@@ -1,4 +1,7 @@
-"""Each command parses, calls one library function and prints. Imports wait until then, to keep `--help` quick."""
+"""The Typer application, with all its commands.
+
+Each command parses, calls the library and prints. It imports the library only then, to keep `--help` quick.
+"""
 
 import logging
 import os

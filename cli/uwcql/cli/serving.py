@@ -14,7 +14,7 @@ from uwcql.cli.failures import reporting_errors
 from uwcql.cli.options import FALLBACK_HELP, FALSE_ALARM_HELP, alarm_options
 from uwcql.support import defaults
 
-# Read here, with semicolons between models, because Typer would split it at the spaces of "0, 0".
+# `serve` reads this itself, with semicolons between models, because Typer would split it at the spaces of "0, 0".
 FALLBACK_VARIABLE = "UWCQL_FALLBACK_ACTION"
 
 

@@ -18,8 +18,9 @@ _FLOAT_BYTES = 4
 
 
 class MemoryLayout:
-    """`observation`, `action` and `evidence` are slices of a memory's last axis, and `step` is the first two.
+    """Where the parts of a policy's memory lie.
 
+    `observation`, `action` and `evidence` are slices of a memory's last axis, and `step` is the first two.
     A server keeps each memory as bytes, which are the quickest to gather into a batch, and edits them only here.
     """
 
@@ -65,7 +66,7 @@ class MemoryLayout:
         return bytes(self.size_bytes)
 
     def with_action(self, memory: bytes, action: Floats) -> bytes:
-        """The same memory, had `action` followed its observation."""
+        """The same memory, with `action` in place of the one that it holds."""
         return memory[: self._observation_bytes] + action.tobytes() + memory[self.step_bytes :]
 
     def without_evidence(self, memory: bytes) -> bytes:

@@ -11,7 +11,7 @@ from uwcql.protos.onnx_outline_pb2 import OnnxModel, OnnxTensor
 from uwcql.protos.policy_pb2 import ModelCard
 
 BLANK_CHECKSUM = "0" * 64
-# The dataset's checksum is a number, and a quote inside any name is escaped, so nothing else in a card looks like this.
+# Finds the file's checksum in its card. Nothing else matches: the dataset's is a number, and names escape their quotes.
 _CHECKSUM = re.compile(rb'(?<="checksum": ")[0-9a-f]{64}(?=")')
 
 
@@ -25,7 +25,10 @@ def file_version(content: bytes) -> str:
 
 
 def verified_card(content: bytes, source: object) -> ModelCard:
-    """Raises unless `content` is a whole policy file, as it was written. The first release wrote no checksum."""
+    """The card of a policy file. Raises unless `content` is whole, and as it was written.
+
+    A file of the first release has no checksum, and passes without one.
+    """
     try:
         model = OnnxModel.FromString(content)
     except DecodeError as error:

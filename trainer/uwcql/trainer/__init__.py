@@ -1,4 +1,4 @@
-"""From a dataset to a policy file, and to evidence about it."""
+"""Reading and collecting datasets, training policies on them, and exporting and judging those policies."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -28,7 +28,7 @@ _MODULES = {
 
 
 def __getattr__(name: str) -> Any:
-    # On demand, so that reading or collecting data does not wait for torch.
+    # Each function is imported on demand, so that reading or collecting data does not wait for torch.
     if name not in _MODULES:
         raise AttributeError(name)
     return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -20,7 +20,7 @@ from uwcql.trainer.settings.config import TrainConfig
 TWINS = 2
 
 Metrics = dict[str, Tensor]
-# Gives the scalar to minimise, and tensors of any shape whose means are logged under their names.
+# A loss gives the scalar to minimise, and tensors of any shape whose means are logged under their names.
 Loss = Callable[["Agent", Batch, torch.Generator], tuple[Tensor, Metrics]]
 
 
@@ -41,12 +41,12 @@ CRITIC_SETTINGS = (
 
 
 class Algorithm(NamedTuple):
-    """All that there is to know of an algorithm. It gets a network for each loss that it has.
+    """An algorithm's losses and settings. Its `Agent` gets a network for each loss that it has.
 
     Attributes:
         actor: the kind of policy network.
         defaults: the settings in which it differs from `TrainConfig`'s defaults.
-        own_settings: those that its losses read. An algorithm that does not list one of them refuses it.
+        own_settings: the settings that its losses read. Any other algorithm refuses them, unless it lists them too.
     """
 
     actor_loss: Loss
@@ -61,7 +61,10 @@ class Algorithm(NamedTuple):
 
 
 class Agent(nn.Module):
-    """It has `critics`, `target_critics` and a `target_actor` only if `has_critics`."""
+    """The networks of a run, with their scaling.
+
+    `critics`, `target_critics` and `target_actor` exist only if `has_critics`.
+    """
 
     def __init__(self, algorithm: Algorithm, config: TrainConfig, card: ModelCard) -> None:
         super().__init__()
@@ -96,7 +99,7 @@ class Agent(nn.Module):
     def sample_actions(
         self, observations: Tensor, generator: torch.Generator, count: int = 1, target: bool = False
     ) -> tuple[Tensor, Tensor]:
-        """Draws from the actor or its target, which must be a `GaussianActor`. See its `sample`."""
+        """Actions and their log densities, from `GaussianActor.sample` of the actor or its target."""
         actor = self.target_actor if target else self.actor
         assert isinstance(actor, GaussianActor)
         return actor.sample(observations, count, generator)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 
 class Batch(NamedTuple):
-    """In normalised units (see `Scales`). A row may span several logged steps.
+    """Transitions in normalised units (see `Scales`). A row may span several logged steps.
 
     Attributes:
         observations: (rows, observation size), before the row's first step.

@@ -16,12 +16,12 @@ ALGORITHMS: dict[str, Algorithm] = {
 
 
 def algorithms_that_read(setting: str) -> list[str]:
-    """A setting that no algorithm lists as its own is read by all."""
+    """The names of the algorithms that list `setting` as their own, or of all if none does."""
     return [name for name, algorithm in ALGORITHMS.items() if algorithm.lists(setting)] or list(ALGORITHMS)
 
 
 def validated(settings: Mapping[str, Any]) -> TrainConfig:
-    """`settings` over `TrainConfig`'s own defaults, whichever algorithm they choose."""
+    """Check `settings`, and fill in the rest from `TrainConfig`'s own defaults, whichever algorithm they choose."""
     config = parse_fields(TrainConfig, settings)
     for name, choices in (("algo", ALGOS), ("preset", PRESETS)):
         if getattr(config, name) not in (None, *choices):
@@ -33,7 +33,7 @@ def validated(settings: Mapping[str, Any]) -> TrainConfig:
 
 
 def parse_config(settings: Mapping[str, Any]) -> TrainConfig:
-    """`settings` over the defaults of the algorithm that they choose."""
+    """Check `settings`, refusing any that their algorithm never reads, and fill in the rest from its defaults."""
     chosen = validated(settings)
     if chosen.preset and chosen.algo != "uwcql":
         raise UwcqlError(f"The {chosen.preset} preset trains UWCQL, not {chosen.algo}. Leave out one of the two.")
@@ -46,6 +46,6 @@ def parse_config(settings: Mapping[str, Any]) -> TrainConfig:
 
 
 def used_settings(config: TrainConfig) -> dict[str, Any]:
-    """All but those that are unset, or that its algorithm never reads."""
+    """The settings by name, less those that are unset or that the algorithm never reads."""
     unread = {name for name in TrainConfig.model_fields if config.recipe not in algorithms_that_read(name)}
     return config.model_dump(exclude=unread, exclude_none=True)

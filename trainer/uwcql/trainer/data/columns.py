@@ -11,7 +11,7 @@ from uwcql.protos.errors import UwcqlError
 
 logger = logging.getLogger(__name__)
 
-# Names or patterns with `*`, by role.
+# The columns that a user gives for each role, as names or as patterns with `*`.
 Columns = Mapping[str, str | Sequence[str]]
 
 USUAL_NAMES = {

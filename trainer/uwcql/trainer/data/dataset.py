@@ -14,7 +14,7 @@ from uwcql.protos.policy_pb2 import DatasetSummary, Environment, ObservationFiel
 from uwcql.protos.tensors import Flags, Floats
 from uwcql.trainer.data.episodes import Episodes
 
-# Observation and action values in one dataset: 8 GB as float32, or 85 million HalfCheetah steps.
+# The most observation and action values in one dataset: 8 GB as float32, or 85 million HalfCheetah steps.
 MAX_VALUES = 2 * 10**9
 # A column whose deviation is below this share of its mean varies, in float32, only by rounding.
 ROUNDING = 1e-6

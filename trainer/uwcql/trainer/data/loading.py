@@ -118,7 +118,7 @@ def _read_format(place: Any, env_id: str | None, columns: dict[str, list[str]], 
 
 
 def _locate(source: Source) -> Source:
-    """The file or folder that a name stands for, collected or downloaded first if need be. Other sources pass."""
+    """The file or folder that a name stands for, collected or downloaded if need be. Data in memory is left as is."""
     if not isinstance(source, str | Path):
         return source
     path = Path(source).expanduser()

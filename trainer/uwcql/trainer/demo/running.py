@@ -29,7 +29,10 @@ class Demo:
 
 
 def run_demo(steps: int = defaults.DEMO_STEPS, device: str | None = None) -> Demo:
-    """Everything stays in a new run folder, and the server takes free ports, so nothing of the user's is touched."""
+    """Train, export, serve and evaluate, and return what the demo shows.
+
+    Everything stays in a new run folder, and the server takes free ports, so nothing of the user's is touched.
+    """
     run = train(steps=steps, device=device)
     policy_file = export(run, run / defaults.POLICY_FILE)
     with PolicyServer(policy_file, port=0, metrics_port=0) as server, PolicyClient(server.address) as client:

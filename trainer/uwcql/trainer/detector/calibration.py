@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 # A channel's scale is this norm of its healthy averages. Higher ones fit the bursts that they saw, and miss the next.
 SCALE_NORM = 3
-# The scales of channels that never move: for the sizes of errors, and for the others.
+# The least scale of a channel, for those that never move: one for the sizes of errors, and one for the others.
 LEAST_SIZE_SCALE, LEAST_SCALE = 2e-3, 0.02
 # The tail is fitted to the highest share of the peaks, one from each stretch of an episode.
 STRETCH_STEPS, TAIL_SHARE, LEAST_PEAKS = 200, 0.2, 8
@@ -90,7 +90,7 @@ def fit_tail(levels: Floats, ages: NDArray[np.int64]) -> Calibration:
 
 
 def _steps_without_glitches(steps: Steps, card: ModelCard, rows: int, scratch: Path) -> Flags:
-    """A flag for each step. If every step has a glitch, all are flagged.
+    """A flag for each step, which is True if it has no glitch. If every step has one, all are True.
 
     A glitch shows only against all of its sensor's readings, so a few sensors at a time are read whole.
     """

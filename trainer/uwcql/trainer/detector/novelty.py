@@ -28,7 +28,7 @@ class Novelty(nn.Module):
         return distance
 
     def _features(self, observations: Tensor, normalized_actions: Tensor) -> Tensor:
-        # They are centred as by LayerNorm, but not divided, which would cap how far away an input can look.
+        # The products are centred as by LayerNorm, but not divided, which would cap how far away an input can look.
         inputs = torch.cat([self.scales.normalize_observations(observations), normalized_actions], dim=1)
         products: Tensor = self.layer(inputs)
         return (products - products.mean(-1, keepdim=True)).relu()

@@ -13,11 +13,11 @@ from uwcql.protos.card import flatten_observation
 from uwcql.protos.policy_pb2 import Environment, ModelCard
 from uwcql.trainer.data.dataset import Dataset, from_episodes
 
-# Own steps to fit the dynamics on, for each step that calibrates.
+# How many of the policy's own steps the dynamics model is fitted on, as a share of `calibration_steps`.
 FITTED_SHARE = 0.5
 # A robot passes through its opening once an episode, so short extra episodes show the models more of it.
 OPENING_SHARE, OPENING_STEPS = 0.15, 100
-# Apart from the seeds of `uwcql evaluate`, of training's own evaluations and of `uwcql collect`.
+# The rollouts' seeds start here, clear of those of `uwcql evaluate`, training's evaluations and `uwcql collect`.
 FIRST_SEED = 2**31
 
 

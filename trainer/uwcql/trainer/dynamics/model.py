@@ -71,10 +71,11 @@ class Predictor(nn.Module):
 
 
 class DynamicsModel(nn.Module):
-    """`fit_dynamics` makes one, `state_dict` stores it, and `from_tensors` brings it back.
+    """A forward and an inverse model of a plant.
 
     The forward model predicts the change of observation from the action. The inverse model predicts the action from
     the change, which is the easier way round when feet strike the ground.
+    `fit_dynamics` makes one, `state_dict` stores it, and `from_tensors` brings it back.
     """
 
     mean: Tensor
@@ -104,13 +105,16 @@ class DynamicsModel(nn.Module):
         return self._predict(self.inverse_model, usual, observations, usual, next_observations)
 
     def errors(self, observations: Tensor, actions: Tensor, next_observations: Tensor) -> Errors:
-        """Of steps that happened: for each observation dimension, and then for each action dimension."""
+        """Both models' errors on steps that happened: the observation's columns, and then the action's."""
         variables = self._standardized(observations, actions, next_observations)
         both = zip(self.forward_model(variables), self.inverse_model(variables), strict=True)
         return Errors(*(torch.cat(parts, dim=1) for parts in both))
 
     def _predict(self, predictor: Predictor, guess: Tensor, *step: Tensor) -> Prediction:
-        """`step` has `guess` in place of what is to be predicted. Any guess, less its error, is the prediction."""
+        """What `predictor` expects, in the environment's units.
+
+        `step` has `guess` in place of what is to be predicted. Any guess, less its error, is the prediction.
+        """
         missed = predictor(self._standardized(*step))
         units = self.scale[predictor.hidden] / predictor.linear_errors[predictor.hidden].diagonal()
         return Prediction(guess - missed.errors * units, missed.deviations() * units)

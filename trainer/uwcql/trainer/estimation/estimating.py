@@ -36,7 +36,10 @@ NEGLIGIBLE = 1e-3
 
 @dataclass(frozen=True)
 class Estimate:
-    """Values are discounted sums over `horizon` steps from the data's starts. Intervals are 95% ones."""
+    """The value of a policy, and that of the logged behaviour.
+
+    Values are discounted sums over `horizon` steps from the data's starts. Intervals are 95% ones.
+    """
 
     value: float
     value_interval: tuple[float, float]

@@ -17,7 +17,7 @@ HORIZONS = 8
 
 
 class Transitions(NamedTuple):
-    """`next_actions` are the judged policy's, and `episodes` numbers each row's episode."""
+    """The rows to fit on. `next_actions` are the judged policy's, and `episodes` numbers each row's episode."""
 
     observations: Tensor
     actions: Tensor

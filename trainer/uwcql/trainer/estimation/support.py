@@ -1,4 +1,4 @@
-"""How much of what a policy does the data has seen done."""
+"""Support: the share of a policy's actions that are like those in the data."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,7 @@ from uwcql.trainer.networks.actors import BehaviourModel
 from uwcql.trainer.optimizers.adam import Adam
 
 WIDTH, BATCH_SIZE, LEARNING_RATE = 128, 256, 3e-3
-# A tenth of the rows judge, and the model passes over the others this often at most, or it would learn them by heart.
+# The most passes over the rows, or the model would learn them by heart. A tenth are kept out of the fit, to judge on.
 MAX_PASSES = 30
 # An action is supported if it is likelier than this share of the logged ones.
 LEAST_LIKELY = 0.05

@@ -1,4 +1,4 @@
-"""What an exported file must show, in a default onnxruntime session, before it is kept."""
+"""The checks that an exported file must pass, in a default onnxruntime session, before it is kept."""
 
 from collections.abc import Collection
 
@@ -19,12 +19,15 @@ from uwcql.trainer.runs.kept_data import KeptData
 CHECKED_BATCH_SIZES = (1, 2, 7, 256)
 # The largest difference from torch that passes, as a share of an output's size.
 TOLERANCE = 1e-3
-# Surprise magnifies small differences by design, rounding among them. No alarm turns on a tenth of a deviation.
+# `surprise` may differ by a tenth of a deviation, since it magnifies rounding. No alarm depends on so little.
 SURPRISE_UNIT = 0.1 / TOLERANCE
 
 
 def check_policy(content: bytes, parts: Collection[Part], data: KeptData, card: ModelCard, scales: Scales) -> None:
-    """Raise unless the file matches torch, with and without its optional inputs, and shows variance."""
+    """Raise unless the file matches torch, with and without its optional inputs.
+
+    Its `next_memory` must also be right, and a dropout variance above zero.
+    """
     session, layout = _default_session(content), MemoryLayout(card)
     names = [output.name for output in session.get_outputs()]
     has_dropout = card.uncertainty.dropout_samples > 0
@@ -77,7 +80,7 @@ def _action_unit(scales: Scales) -> float:
 
 
 def _compare(name: str, served: Floats, expected: Tensor, unit: float, batch_size: int) -> None:
-    """Raise if they differ by more than `TOLERANCE` of the output's size, or of `unit` if that is larger."""
+    """Raise if `served` is off by more than `TOLERANCE` of the size of `expected`, or of `unit` if that is larger."""
     wanted = expected.numpy()
     allowed = TOLERANCE * max(unit, np.abs(wanted).max(initial=0))
     if served.shape != wanted.shape or not np.abs(served - wanted).max(initial=0) <= allowed:

@@ -31,7 +31,7 @@ from uwcql.trainer.runs.stored_dynamics import dynamics_of
 
 logger = logging.getLogger(__name__)
 
-# How a card begins to say that the policy was calibrated in a simulator.
+# A card's `calibrated_on` starts with this if the policy was calibrated in a simulator.
 OWN_ROLLOUTS = "the policy's own rollouts"
 
 
@@ -46,6 +46,7 @@ def export(
 
     `env` is the environment to calibrate in, if the run has none or its package must be imported.
     With `actor_only` the file gives actions and nothing else, for other runtimes. It cannot be served.
+    Otherwise the run, if it is writable, keeps the dynamics model and a copy of the file.
     """
     out = check_suffix(Path(out or (defaults.ACTOR_FILE if actor_only else defaults.POLICY_FILE)), ".onnx")
     folder = RunFolder(Path(run)) if run else RunFolder.newest()

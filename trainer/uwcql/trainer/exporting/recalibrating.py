@@ -20,7 +20,7 @@ from uwcql.trainer.exporting.writing import keep_aside
 
 logger = logging.getLogger(__name__)
 
-# More would change little, and take long.
+# The most steps to calibrate on. More would change little, and take long.
 MAX_STEPS = 500_000
 FALSE_ALARMS = "If those were false alarms, on a healthy plant and with no fallback action, pass --include-alarms."
 
@@ -32,8 +32,9 @@ def calibrate(
     columns: Columns | None = None,
     include_alarms: bool = False,
 ) -> Path:
-    """`dataset` is what `serve --record` saved, or anything that `train` reads. Actions do not change.
+    """Write a copy of `policy` that is calibrated on `dataset`, and return its path. Actions do not change.
 
+    `dataset` is what `serve --record` saved, or anything that `train` reads.
     Recordings in which the alarm was on count as healthy only with `include_alarms`.
     """
     policy = Path(policy)

@@ -23,9 +23,9 @@ def file_content(graph: onnx.GraphProto, card: ModelCard, key: str = METADATA_KE
 
 
 def keep_aside(out: Path, successor: bytes) -> None:
-    """Before `successor` replaces `out`, copy that to a name with its version in it.
+    """Before `successor` replaces the file `out`, copy the old file to a name with its version in it.
 
-    It may be the only copy of its calibration, or of a run that is gone.
+    The old file may be the only copy of its calibration, or of a run that is gone.
     It is copied and not moved, so that a server that watches `out` never finds it missing.
     """
     if out.is_symlink():

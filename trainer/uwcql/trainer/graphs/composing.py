@@ -7,7 +7,7 @@ import onnx
 
 from uwcql.trainer.graphs import OPSET
 
-# The oldest that has our opset. A runtime refuses a newer one than it knows, even if nothing new is used.
+# The oldest IR version that has our opset. A runtime refuses a newer one than it knows, even if nothing new is used.
 IR_VERSION = 9
 
 
@@ -40,7 +40,7 @@ def keep_outputs(graph: onnx.GraphProto, names: Sequence[str]) -> None:
 
 
 def share_equal_constants(graph: onnx.GraphProto) -> None:
-    """Keep one of each set of equal constants. onnxruntime then runs once what several parts begin with alike."""
+    """Keep one of each set of equal constants, so that onnxruntime can merge the steps that several parts share."""
     first_names, renamed = dict[tuple[Any, ...], str](), dict[str, str]()
     for tensor in graph.initializer:
         values = onnx.numpy_helper.to_array(tensor)

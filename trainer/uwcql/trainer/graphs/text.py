@@ -9,7 +9,10 @@ from numpy.typing import ArrayLike
 
 
 def graph_from_text(inputs: str, outputs: str, body: str, constants: Mapping[str, ArrayLike]) -> onnx.GraphProto:
-    """`inputs` and `outputs` are lists like "float[batch, 3] x, float[batch] y". Constants are float32 or int64."""
+    """A graph whose nodes are the lines of `body`.
+
+    `inputs` and `outputs` are lists like "float[batch, 3] x, float[batch] y". Constants are float32 or int64.
+    """
     graph = onnx.parser.parse_graph(f"part ({inputs}) => ({outputs}) {{ {body} }}")
     for node in graph.node:
         node.name = node.output[0]

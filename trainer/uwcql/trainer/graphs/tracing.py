@@ -13,13 +13,13 @@ from uwcql.trainer.graphs import OPSET
 
 
 class Part(nn.Module):
-    """A module that is to become a graph. These name the arguments of its `forward`, and what it returns."""
+    """A module that is to become a graph. `inputs` and `outputs` name the arguments and results of its `forward`."""
 
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
 
     def run(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Its outputs by name, from its inputs by name."""
+        """Call `forward` on those of `tensors` that are its inputs, and return its outputs by name."""
         results = self(*(tensors[name] for name in self.inputs))
         return dict(zip(self.outputs, (results,) if len(self.outputs) == 1 else results, strict=True))
 
@@ -31,7 +31,7 @@ def trace(parts: Mapping[str, Part], shapes: Mapping[str, tuple[str, int]]) -> d
     """
     together = _SideBySide(parts.values())
     inputs = [shapes[name] for name in together.inputs]
-    # Each kind of rows has fewer in its example than the kind before, or the exporter would take them for one number.
+    # Row counts with different names get different example sizes, or the exporter would take them for one number.
     example_rows = {rows: 2 + len(inputs) - index for index, (rows, _) in enumerate(inputs)}
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it warns that torchvision is absent
     with warnings.catch_warnings(action="ignore"):

@@ -14,7 +14,7 @@ INSIDE_BOUNDS = 1 - 1e-3
 
 
 class _Perceptron(nn.Module):
-    """The hidden layers run in the precision of the observations, and the output layer in float32."""
+    """Two hidden layers, which run in the precision of the observations, and an output layer in float32."""
 
     def __init__(self, inputs: int, outputs: int, width: int, generator: torch.Generator) -> None:
         super().__init__()

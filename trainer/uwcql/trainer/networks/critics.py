@@ -11,7 +11,7 @@ CACHED_VALUES = 2**20
 
 
 class Critics(nn.Module):
-    """Q functions on one axis. Dropout follows each hidden layer, but serves only to measure their uncertainty.
+    """`members` Q networks, run as one. Dropout follows each hidden layer, but serves only to measure uncertainty.
 
     Observations and actions are (rows, size), or (members, rows, size) to give each critic its own.
     The hidden layers run in the precision of the observations, and the output layer in float32.

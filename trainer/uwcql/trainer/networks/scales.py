@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from uwcql.trainer.data.dataset import ROUNDING, Dataset
 from uwcql.trainer.data.glitches import plausible_range
 
-# In normalised units. No real input lies this far out, and it keeps every product finite.
+# Normalised inputs are clamped to this size. No real one lies so far out, and it keeps every product finite.
 INPUT_LIMIT = 1e6
 
 

@@ -187,7 +187,7 @@ class RunFolder:
             raise UwcqlError((self.path / DIVERGED).read_text(encoding="utf-8").strip())
 
     def keep_if_possible(self, name: str, content: bytes) -> None:
-        """Write a file that could be made again. A run on a read-only or full disk goes without it."""
+        """Write a file that only saves later work. A failure, as on a read-only or full disk, is ignored."""
         with suppress(OSError):
             self._write(name, content)
 

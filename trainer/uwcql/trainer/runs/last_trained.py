@@ -33,7 +33,7 @@ def last_trained() -> dict[Path, float]:
 
 
 def is_of_a_sweep(run: Path) -> bool:
-    """Whether a sweep trained it. Those are trained in no set order, so none counts as the newest run."""
+    """Whether a sweep trained this run. A sweep's runs come in no set order, so none counts as the newest run."""
     return any(
         folder.name == defaults.RUNS_FOLDER and folder.with_name(defaults.SWEEP_MARKER).exists()
         for folder in run.resolve().parents

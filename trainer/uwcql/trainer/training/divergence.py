@@ -5,7 +5,7 @@ import math
 from uwcql.trainer.algorithms.agent import Agent, Metrics
 from uwcql.trainer.algorithms.recipes import used_settings
 
-# How far past a bound is too far to be noise.
+# A value must exceed its bound by this factor to count as divergence, and not as noise.
 MARGIN = 3
 
 

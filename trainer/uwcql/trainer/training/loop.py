@@ -33,7 +33,7 @@ from uwcql.trainer.training.replay import Replay
 
 logger = logging.getLogger(__name__)
 
-# Apart from the seeds of `uwcql evaluate`, which count up from 0.
+# Training's evaluations start at this seed, far from those of `uwcql evaluate`, which count up from 0.
 FIRST_EVALUATION_SEED = 1_000_000
 
 

@@ -13,7 +13,7 @@ Doubles = NDArray[np.float64]
 
 # The weights must be as even as this many equal episodes, or as half of all, so that no fluke takes over.
 LEAST_EPISODES = 10
-# Starts count as luck once they explain this share of the returns' variance, in leave-one-out fits.
+# Returns are corrected for their first observations if those explain this share of the variance, in leave-one-out fits.
 LEAST_EXPLAINED = 0.25
 # A loss is a freak if it lies below the middle 98% of returns by this many times their range.
 FREAK_RANGES = 5

@@ -166,7 +166,7 @@ def _as_started_on(source: Source, config: TrainConfig, card: ModelCard) -> Data
     A run's bounds, scales and held-out episodes fit only the very rows and columns that it began with.
     """
     columns = policy_columns(source, card)
-    with suppress(UwcqlError):  # the reading below raises it again, unless it was only about sentinels
+    with suppress(UwcqlError):  # an error recurs in `load_unfiltered`, unless sentinels alone caused it
         if (dataset := load_dataset(source, config.env, columns)).summary().checksum == card.dataset.checksum:
             return dataset
         del dataset
