@@ -23,7 +23,8 @@ from uwcql.trainer import calibrate, export, train
 from uwcql.trainer.exporting import from_run as exporting
 from uwcql.trainer.inspection import run_report
 from uwcql.trainer.networks.critics import Critics
-from uwcql.trainer.runs.folder import DYNAMICS, LAST_EXPORT, RunFolder
+from uwcql.trainer.runs.folder import DYNAMICS, RunFolder
+from uwcql.trainer.runs.last_export import keep_export
 
 
 @pytest.fixture(scope="module")
@@ -124,34 +125,51 @@ def test_any_finite_input_gets_a_finite_answer_within_bounds(session, values):
 
 def test_a_single_transition_exports():
     one = {name: array[:1] for name, array in point_arrays().items()}
-    step = LocalPolicy(export(train(write_hdf5("one.hdf5", one), **QUICK))).act([0, 0])
+    policy = LocalPolicy(export(train(write_hdf5("one.hdf5", one), **QUICK)))
+    step = policy.act([0, 0])
     assert (step.action, step.uncertainty) == (one["actions"][0], 1)
+    # The action is constant, whatever the actor's network gives, and the scores must be of that constant.
+    near = one["observations"][0] + 0.1
+    assert_allclose(np.hstack(policy.act(near)[:5]), np.hstack(policy.score(near, step.action)[:5]), rtol=1e-6)
 
 
 def test_a_run_on_a_full_disk_exports_without_keeping_anything(point_run, point_policy, monkeypatch):
     def refuse(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    run = shutil.copytree(point_run, "run", ignore=shutil.ignore_patterns(DYNAMICS, LAST_EXPORT))
+    run = shutil.copytree(point_run, "run", ignore=shutil.ignore_patterns(DYNAMICS, ".export-*"))
     monkeypatch.setattr(RunFolder, "_write", refuse)
     assert export(run).read_bytes() == point_policy.read_bytes()
     assert not Path(run, DYNAMICS).exists()
 
 
-def test_report_takes_the_last_export_unless_it_is_of_another_environment_or_step(point_run, point_policy, monkeypatch):
+def test_report_takes_the_last_export_only_if_a_new_one_would_equal_it(point_run, point_policy, monkeypatch):
     run, exported = Path(shutil.copytree(point_run, "run")), []
-    assert (run / LAST_EXPORT).read_bytes() == point_policy.read_bytes()
+    [copy] = run.glob(".export-*")
+    assert copy.read_bytes() == point_policy.read_bytes()
     monkeypatch.setattr(run_report, "export", lambda *_, env: exported.append(env) or point_policy)
     monkeypatch.setattr(run_report, "write_report", lambda *_: None)
     monkeypatch.setitem(gym.registry, "Point-v1", replace(gym.spec("Point-v0"), id="Point-v1"))
     for env in (None, "Point-v0", "Point-v1"):
         run_report.report_run(run, Path("report.html"), episodes=1, env=env)
     assert exported == ["Point-v1"]
-    for old, new in ((b'"steps": 1500', b'"steps": 1400'), (b"own rollouts", b"own  dataset"), (b"Tanh", b"Nope")):
-        assert old in point_policy.read_bytes()
-        (run / LAST_EXPORT).write_bytes(sealed(point_policy.read_bytes().replace(old, new)))
+    for path, edit in (
+        (copy, lambda content: sealed(content.replace(b"own rollouts", b"own  dataset"))),
+        (copy, lambda content: content[:-1]),
+        (run / "config.toml", lambda content: content.replace(b"dropout_samples = 16", b"dropout_samples = 8")),
+        (run / "checkpoint.safetensors", lambda content: content[:-1] + bytes([content[-1] ^ 1])),
+    ):
+        exported.clear()
+        path.write_bytes(edit(content := path.read_bytes()))
         run_report.report_run(run, Path("report.html"), episodes=1)
-    assert exported == ["Point-v1", None, None, None]
+        path.write_bytes(content)
+        assert exported == [None]
+
+
+def test_a_run_keeps_only_its_latest_export(tmp_path):
+    for name in (".export-1.onnx", ".export-2.onnx"):
+        keep_export(RunFolder(tmp_path), name, name.encode())
+    assert [path.read_text() for path in tmp_path.iterdir()] == [".export-2.onnx"]
 
 
 def test_a_file_without_variance_is_not_written(point_run, monkeypatch):

@@ -25,8 +25,9 @@ from uwcql.trainer.exporting.policy_graph import calibrated, compose, trace_part
 from uwcql.trainer.exporting.writing import file_content, keep_aside
 from uwcql.trainer.graphs.tracing import Part
 from uwcql.trainer.hardware.cpu import using_threads
-from uwcql.trainer.runs.folder import LAST_EXPORT, RunFolder
+from uwcql.trainer.runs.folder import RunFolder
 from uwcql.trainer.runs.kept_data import KeptData
+from uwcql.trainer.runs.last_export import export_name, keep_export
 from uwcql.trainer.runs.stored_dynamics import dynamics_of
 
 logger = logging.getLogger(__name__)
@@ -50,7 +51,9 @@ def export(
     """
     out = check_suffix(Path(out or (defaults.ACTOR_FILE if actor_only else defaults.POLICY_FILE)), ".onnx")
     folder = RunFolder(Path(run)) if run else RunFolder.newest()
-    config, card, checkpoint, data = folder.config(), folder.card(), folder.checkpoint(), folder.kept_data()
+    config, card = folder.config(), folder.card()
+    copy_name = export_name(folder)  # before the weights are read, since a run that is training may save newer ones
+    checkpoint, data = folder.checkpoint(), folder.kept_data()
     folder.check_not_diverged()
     if checkpoint.step < config.steps and not unfinished:
         raise UwcqlError(
@@ -72,7 +75,7 @@ def export(
         path.write_bytes(content)
         keep_aside(out, content)
     if not actor_only:
-        folder.keep_if_possible(LAST_EXPORT, content)
+        keep_export(folder, copy_name, content)
     return out
 
 

@@ -4,7 +4,6 @@ import dataclasses
 import logging
 import tempfile
 from contextlib import suppress
-from importlib.metadata import version
 from pathlib import Path
 
 from uwcql.evaluator import evaluate
@@ -16,7 +15,8 @@ from uwcql.serving import LocalPolicy
 from uwcql.support import defaults
 from uwcql.trainer.exporting.from_run import OWN_ROLLOUTS, export
 from uwcql.trainer.inspection.run_summary import summarize_run
-from uwcql.trainer.runs.folder import LAST_EXPORT, RunFolder
+from uwcql.trainer.runs.folder import RunFolder
+from uwcql.trainer.runs.last_export import export_name
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ def report_run(
     # First, so that a mistake in the options costs no export.
     setup = set_up(card, episodes, env, seed, fault, references) if env or can_run(card) else None
     if summary["state"] == "finished" and setup:
-        policy = _last_export(run, summary["step"], setup.environment) or _new_export(run, env)
+        policy = _last_export(run, setup.environment) or _new_export(run, env)
         evaluation = dataclasses.asdict(evaluate(policy, episodes, env, seed, fault=fault, references=references))
     else:
         reason = "has no environment" if summary["state"] == "finished" else f"is {summary['state']}"
@@ -44,15 +44,13 @@ def report_run(
     write_report(out, run.path.resolve().name, evaluation, summary, run.logged())
 
 
-def _last_export(run: RunFolder, step: int, environment: Environment) -> LocalPolicy | None:
-    """The copy that `export` left in the run, if it is of this step and was calibrated in this environment."""
+def _last_export(run: RunFolder, environment: Environment) -> LocalPolicy | None:
+    """The copy that `export` left of the run as it is now, if that was calibrated in this environment."""
     with suppress(UwcqlError, OSError):  # there is none, or it is damaged
-        policy = LocalPolicy(run.path / LAST_EXPORT)
-        card = policy.card
-        is_current = (card.training.steps, card.uwcql_version) == (step, version("uwcql"))
-        # A run's environment may have been missing where it was exported, which then calibrated on the dataset.
-        has_rollouts = card.uncertainty.calibrated_on.startswith(OWN_ROLLOUTS) or not run.config().calibration_steps
-        if is_current and has_rollouts and card.environment == environment:
+        policy = LocalPolicy(run.path / export_name(run))
+        # The environment may have been missing where the run was exported, which then calibrated on the dataset.
+        has_rollouts = policy.card.uncertainty.calibrated_on.startswith(OWN_ROLLOUTS)
+        if policy.card.environment == environment and (has_rollouts or not run.config().calibration_steps):
             return policy
     return None
 

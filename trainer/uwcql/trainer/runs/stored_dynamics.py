@@ -2,6 +2,7 @@
 
 import hashlib
 from contextlib import suppress
+from importlib.metadata import version
 
 import safetensors.torch
 from torch import Tensor
@@ -9,12 +10,13 @@ from torch import Tensor
 from uwcql.protos.errors import UwcqlError
 from uwcql.trainer.dynamics.fitting import fit_dynamics
 from uwcql.trainer.dynamics.model import DynamicsModel
+from uwcql.trainer.hardware.cpu import cpu_precision
 from uwcql.trainer.runs.folder import DYNAMICS, RunFolder
 
 
 def dynamics_of(run: RunFolder, rows: tuple[Tensor, Tensor, Tensor], steps: int, seed: int) -> DynamicsModel:
     """The stored model, if it was fitted with these very arguments of `fit_dynamics`. Otherwise a new one."""
-    digest = hashlib.sha256(f"{steps} {seed}".encode())
+    digest = hashlib.sha256(f"{version('uwcql')} {cpu_precision()} {steps} {seed}".encode())
     for column in rows:
         digest.update(column.contiguous().numpy().data)
     with suppress(OSError, UwcqlError, KeyError, RuntimeError):  # a file that is missing or damaged is made anew
