@@ -54,3 +54,9 @@ def test_a_recording_calibrates_a_policy_file():
     assert policy.card.uncertainty.calibration_rows == 200
     assert_allclose(policy.card.calibration.observation_means, np.concatenate(recorded).mean(0), rtol=1e-5)
     assert_allclose(policy.act(ROWS).action, ACTIONS, rtol=1e-4)
+
+
+def test_a_cloning_run_exports_the_same_novelty():
+    step = LocalPolicy(export(shutil.copytree(ROOT / "tests/stored/version-1-cloned/run", "cloned"))).act(ROWS)
+    assert_allclose(step.action, [[50.9332], [49.7095], [46.2821]], rtol=1e-4)
+    assert_allclose(step.novelty, [0.55801, 0.52884, 1.47798], rtol=1e-3)
