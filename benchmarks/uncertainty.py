@@ -29,9 +29,9 @@ from uwcql.trainer import calibrate, export, load_dataset, train
 
 # No tuning has used these episodes.
 HEALTHY_SEEDS, FAULTY_SEEDS, RECORDED_SEEDS = range(50_000, 50_200), range(50_000, 50_032), range(60_000, 60_050)
-LATE_FAULTS = ("lag", "seize")  # written after the detector was frozen
+HELD_OUT_FAULTS = ("lag", "seize")  # written after the detector was frozen
 SCORES = ("uncertainty", "dropout variance", "ensemble variance", "observation distance")
-ALARM_SHARES = ("alarm within 50", "the same at 5%", "alarm at all")
+ALARM_SHARES = ("alarm within 50", "within 50, at 5%", "alarm at all")
 NO_SIMULATOR_SEEDS = range(50_000, 50_064)
 
 
@@ -127,7 +127,7 @@ def measure(root, dataset):
         result["faults"][kind] = {
             **{name: auroc(*pair) for name, *pair in zip(SCORES, healthy_scores, scores, strict=True)},
             "alarm within 50": report.prompt_alarm_share,
-            "the same at 5%": fault_report(
+            "within 50, at 5%": fault_report(
                 spec, healthy, at_looser_rate(faulty, card), card.reference_returns
             ).prompt_alarm_share,
             "alarm at all": report.alarm_share,
@@ -176,7 +176,10 @@ def print_table(corner, rows):
 
 def print_results(results):
     """The means over all robots, each robot's faults, and the tables of healthy episodes and of calibration."""
-    groups = {"the first nine": [kind for kind in FAULTS if kind not in LATE_FAULTS], "the late two": LATE_FAULTS}
+    groups = {
+        "the nine in view": [kind for kind in FAULTS if kind not in HELD_OUT_FAULTS],
+        "the two held out": HELD_OUT_FAULTS,
+    }
     for names in (SCORES, ALARM_SHARES):
         means = {
             label: {name: np.mean([task["faults"][kind][name] for task in results for kind in kinds]) for name in names}

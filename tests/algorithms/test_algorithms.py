@@ -150,8 +150,8 @@ def test_a_setting_changes_an_update_only_for_the_recipes_listed_as_reading_it(p
         return torch.cat([weight.flatten() for weight in learner.agent.parameters()])
 
     unchanged = weights(base)
-    # The dropout settings shape the exported file of every critic, and BC's delay would only idle.
-    for setting in OPTIONAL_SETTINGS - {"dropout_rate", "dropout_samples", "actor_delay", "ensemble_size"}:
+    # The dropout settings shape the exported file of every critic.
+    for setting in OPTIONAL_SETTINGS - {"dropout_rate", "dropout_samples", "ensemble_size"}:
         value = getattr(base, setting)
         other = not value if isinstance(value, bool) else value + 1 if isinstance(value, int) else value / 20 or 0.5
         changes = not torch.equal(weights(base.model_copy(update={setting: other})), unchanged)

@@ -14,5 +14,5 @@ def actor_loss(agent: Agent, batch: Batch, _: Generator) -> tuple[Tensor, Metric
 ALGORITHM = Algorithm(
     actor_loss,
     # Cloning has no published recipe to keep to, so it keeps the default's learning rate and decay.
-    defaults={"actor_delay": 1, "return_preference": 0.0, "opening_preference": 0.0},
+    defaults={"return_preference": 0.0, "opening_preference": 0.0},
 )

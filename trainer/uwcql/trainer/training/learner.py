@@ -52,7 +52,7 @@ class Learner(nn.Module):
         config = self.agent.config
         if self.agent.behaviour and step <= config.behaviour_share * config.steps:
             return Parts.BEHAVIOUR
-        if step % config.actor_delay:
+        if self.agent.has_critics and step % config.actor_delay:
             return Parts.CRITIC
         if config.actor_decay:
             decay = (1 + math.cos(math.pi * step / (config.steps + 1))) / 2
