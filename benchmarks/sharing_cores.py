@@ -17,7 +17,7 @@ KEEP_THREADS = "from uwcql.trainer.training.loop import TrainingLoop; TrainingLo
 SET_UPS = {
     "alone, held to two threads": (KEEP_THREADS + TRAIN.format(threads=2), 1),
     "alone, held to one thread": (TRAIN.format(threads=1), 1),
-    "alone": (TRAIN.format(threads=0), 1),
+    "alone, choosing its threads": (TRAIN.format(threads=0), 1),
     "the slower of two at once": (TRAIN.format(threads=0), 2),
 }
 
