@@ -20,8 +20,8 @@ from uwcql.trainer.detector.own_episodes import OwnEpisodes
 from uwcql.trainer.detector.surprise import Surprise
 from uwcql.trainer.dynamics.model import DynamicsModel
 from uwcql.trainer.exporting.checking import check_actor, check_policy
-from uwcql.trainer.exporting.parts import ActorPart, CriticPart, DetectorPart
-from uwcql.trainer.exporting.policy_graph import calibrated, compose, trace_parts
+from uwcql.trainer.exporting.parts import ActorPart, CriticPart, DetectorPart, trace_parts
+from uwcql.trainer.exporting.policy_graph import calibrated, compose
 from uwcql.trainer.exporting.writing import file_content, keep_aside
 from uwcql.trainer.graphs.tracing import Part
 from uwcql.trainer.hardware.cpu import using_threads

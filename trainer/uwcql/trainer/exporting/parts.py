@@ -3,15 +3,19 @@
 None reads another's hidden layers, so one can be left out, or come from elsewhere.
 """
 
+from collections.abc import Mapping
+
+import onnx
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from uwcql.client.policy import Q_OUTPUTS
+from uwcql.protos.policy_pb2 import ModelCard
 from uwcql.trainer.algorithms.agent import Agent
 from uwcql.trainer.detector.novelty import Novelty
 from uwcql.trainer.detector.surprise import Surprise
-from uwcql.trainer.graphs.tracing import Part
+from uwcql.trainer.graphs.tracing import Part, trace
 
 
 class ActorPart(Part):
@@ -70,3 +74,13 @@ class DetectorPart(Part):
         """
         surprise = self.surprise(last_observation, last_action, observation[: last_observation.shape[0]])
         return self.novelty(observation, scored_action), surprise
+
+
+def trace_parts(parts: Mapping[str, Part], card: ModelCard) -> dict[str, onnx.GraphProto]:
+    shapes = {
+        "observation": ("batch", card.observation_size),
+        "scored_action": ("batch", card.action_size),
+        "last_observation": ("remembered", card.observation_size),
+        "last_action": ("remembered", card.action_size),
+    }
+    return trace(parts, shapes)

@@ -1,6 +1,5 @@
 """Composing a policy file's graph. docs/architecture.md lists its parts, and docs/formats.md its tensors."""
 
-from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +14,6 @@ from uwcql.trainer.detector.calibration import fit_calibration
 from uwcql.trainer.exporting.writing import file_content
 from uwcql.trainer.graphs.composing import attach, keep_outputs, share_equal_constants
 from uwcql.trainer.graphs.text import graph_from_text
-from uwcql.trainer.graphs.tracing import Part, trace
 
 FILE_OUTPUTS = (*OUTPUTS, "surprise", "episode_uncertainty", "level", "evidence", "next_memory")
 
@@ -33,16 +31,6 @@ _REMEMBER = """
     all_evidence = Pad(evidence, pads)
     next_memory = Concat <axis = 1> ({parts})
 """
-
-
-def trace_parts(parts: Mapping[str, Part], card: ModelCard) -> dict[str, onnx.GraphProto]:
-    shapes = {
-        "observation": ("batch", card.observation_size),
-        "scored_action": ("batch", card.action_size),
-        "last_observation": ("remembered", card.observation_size),
-        "last_action": ("remembered", card.action_size),
-    }
-    return trace(parts, shapes)
 
 
 def compose(

@@ -1,4 +1,8 @@
-"""Fused Adam whose state is a module's buffers, so that one `state_dict` is a whole checkpoint."""
+"""Torch's fused Adam kernel, with its state in a module's buffers, so that one `state_dict` is a whole checkpoint.
+
+The class `torch.optim.Adam` runs the same kernel, but first imports torch's compiler. That adds 0.7 to 0.8 s to each
+`train` and `estimate`, and its updates take 2 to 5% longer (benchmarks/own_parts.py).
+"""
 
 import torch
 from torch import Tensor, nn

@@ -1,6 +1,7 @@
 """SOAP (Vyas et al., 2024): Adam in the eigenbasis of each weight matrix's gradients.
 
-It fits a small regression network in a fraction of Adam's steps, and export has only seconds for that.
+Export has only seconds to fit the dynamics. This one rotates in bfloat16 where it can, and takes 4.4 s to reach a loss
+for which pytorch-optimizer's SOAP takes 5.5 s, and which Adam has not reached in 6.3 s (benchmarks/own_parts.py).
 """
 
 import math
