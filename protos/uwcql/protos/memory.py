@@ -20,7 +20,7 @@ _FLOAT_BYTES = 4
 class MemoryLayout:
     """Where the parts of a policy's memory lie.
 
-    `observation`, `action` and `evidence` are slices of a memory's last axis, and `step` is the first two.
+    `observation`, `action` and `evidence` are slices of a memory's last axis.
     A server keeps each memory as bytes, which are the quickest to gather into a batch, and edits them only here.
     """
 
@@ -29,7 +29,7 @@ class MemoryLayout:
         self.channels = _CHANNELS_AN_ERROR * self.errors + 1
         self.size = self.errors + self.channels
         self.observation, self.action = slice(0, card.observation_size), slice(card.observation_size, self.errors)
-        self.step, self.evidence = slice(0, self.errors), slice(self.errors, self.size)
+        self.evidence = slice(self.errors, self.size)
         self.size_bytes, self.step_bytes = _FLOAT_BYTES * self.size, _FLOAT_BYTES * self.errors
         self._observation_bytes = _FLOAT_BYTES * card.observation_size
 
