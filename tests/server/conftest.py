@@ -6,7 +6,7 @@ import pytest
 from helpers import ROOT
 from tiny_policies import write_policy
 
-from uwcql.client import PolicyClient, protocol
+from uwcql.client import protocol
 from uwcql.serving import PolicyServer
 from uwcql.serving.engine import catalog
 
@@ -52,9 +52,3 @@ def exported_policy():
 def server(tiny_policy):
     with PolicyServer(tiny_policy, port=0, metrics_port=0, grace=0) as server:
         yield server
-
-
-@pytest.fixture
-def client(server):
-    with PolicyClient(server.address) as client:
-        yield client

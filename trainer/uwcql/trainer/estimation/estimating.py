@@ -16,6 +16,7 @@ from uwcql.serving import LocalPolicy
 from uwcql.support import defaults
 from uwcql.trainer.data.columns import Columns
 from uwcql.trainer.data.dataset import Dataset
+from uwcql.trainer.data.episodes import Episodes
 from uwcql.trainer.data.loading import Source, load_for_policy
 from uwcql.trainer.estimation.behaviour import logged_value
 from uwcql.trainer.estimation.fitted_q import MEMBERS, FittedQ, Transitions
@@ -128,7 +129,7 @@ def _draw_rows(
     The value rests on those steps, and the data passes through them only once.
     """
     rows = np.arange(len(data.rewards))
-    early = discount ** (rows - starts[starts.searchsorted(rows, "right") - 1])
+    early = discount ** Episodes(np.diff(starts, append=len(rows))).ages()
     chances = (1 - EVEN_SHARE) * early / early.sum() + EVEN_SHARE / len(rows)
     return rng.choice(rows, min(MAX_ROWS, 3 * len(rows)), p=chances)
 
