@@ -13,12 +13,14 @@ from uwcql.cli import display
 from uwcql.cli.failures import reporting_errors
 from uwcql.cli.options import (
     ColumnOption,
+    ContinuousOption,
     EnvOption,
     EpisodesOption,
     FaultOption,
     JsonOption,
     ModelOption,
     ReferencesOption,
+    RewardOption,
     SeedOption,
     column_names,
 )
@@ -30,6 +32,8 @@ def inspect(
     target: Annotated[str, Argument(help="A dataset, a run folder, a policy file or a server's HOST:PORT.")],
     env: EnvOption = None,
     column: ColumnOption = None,
+    reward: RewardOption = None,
+    continuous: ContinuousOption = False,
     references: ReferencesOption = None,
     model: ModelOption = None,
     as_json: JsonOption = False,
@@ -55,7 +59,7 @@ def inspect(
         else:
             from uwcql.trainer.inspection.dataset_summary import summarize_dataset
 
-            summary = summarize_dataset(target, env, column_names(column), references)
+            summary = summarize_dataset(target, env, column_names(column), references, reward, continuous)
     print(json.dumps(summary) if as_json else display.format_facts(summary))
 
 

@@ -15,6 +15,12 @@ ColumnOption = Annotated[
     list[str] | None,
     Option(metavar="ROLE=NAME,...", help="A table's own column names, such as obs=angle,speed_* or reward=profit."),
 ]
+RewardOption = Annotated[
+    str | None, Option(metavar="FORMULA", help="The reward, from a row's columns, such as '-abs(level - setpoint)'.")
+]
+ContinuousOption = Annotated[
+    bool, Option("--continuous", help="The actions are continuous, though the data shows few levels.")
+]
 ReferencesOption = Annotated[
     tuple[float, float] | None, Option(metavar="RANDOM EXPERT", help="The returns that score 0 and 100.")
 ]

@@ -4,13 +4,13 @@ import shlex
 import shutil
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from uwcql.cli import display
 from uwcql.cli.failures import reporting_errors
-from uwcql.cli.options import ColumnOption, EnvOption, ReferencesOption, column_names
+from uwcql.cli.options import ColumnOption, ContinuousOption, EnvOption, ReferencesOption, RewardOption, column_names
 from uwcql.support import defaults
 from uwcql.trainer.algorithms import ALGOS, PRESETS
 
@@ -44,6 +44,8 @@ def train(
     out: Annotated[Path | None, Option(help=f"The run folder. Default: a new one in ./{defaults.RUNS_FOLDER}.")] = None,
     env: EnvOption = None,
     column: ColumnOption = None,
+    reward: RewardOption = None,
+    continuous: ContinuousOption = False,
     references: ReferencesOption = None,
     algo: Annotated[str | None, Option(metavar="|".join(ALGOS), help="UWCQL, the default, or a baseline.")] = None,
     preset: Annotated[
@@ -58,7 +60,15 @@ def train(
     """Train a policy on a dataset."""
     from uwcql.trainer.training.starting import train
 
-    settings = {"env": env, "algo": algo, "preset": preset, "steps": steps, "seed": seed, "device": device}
+    settings: dict[str, Any] = {
+        "env": env,
+        "algo": algo,
+        "preset": preset,
+        "steps": steps,
+        "seed": seed,
+        "device": device,
+    }
+    settings |= {"reward": reward, "continuous": continuous or None}
     run = train(
         dataset, out=out, config=config, resume=resume, columns=column_names(column), references=references, **settings
     )

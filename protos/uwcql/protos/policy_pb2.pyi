@@ -189,7 +189,7 @@ class GetModelInfoResponse(_message.Message):
     def __init__(self, name: _Optional[str] = ..., card: _Optional[_Union[ModelCard, _Mapping]] = ..., version: _Optional[str] = ..., names: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class ModelCard(_message.Message):
-    __slots__ = ("format_version", "uwcql_version", "observation_size", "action_size", "action_low", "action_high", "observation_fields", "environment", "reference_returns", "dataset", "training", "uncertainty", "absent_outputs", "observation_names", "observation_deviations", "calibration", "action_names", "columns", "checksum")
+    __slots__ = ("format_version", "uwcql_version", "observation_size", "action_size", "action_low", "action_high", "observation_fields", "environment", "reference_returns", "dataset", "training", "uncertainty", "absent_outputs", "observation_names", "observation_deviations", "calibration", "action_names", "columns", "checksum", "history", "period", "reward_formula", "continuous")
     class ColumnsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -216,6 +216,10 @@ class ModelCard(_message.Message):
     ACTION_NAMES_FIELD_NUMBER: _ClassVar[int]
     COLUMNS_FIELD_NUMBER: _ClassVar[int]
     CHECKSUM_FIELD_NUMBER: _ClassVar[int]
+    HISTORY_FIELD_NUMBER: _ClassVar[int]
+    PERIOD_FIELD_NUMBER: _ClassVar[int]
+    REWARD_FORMULA_FIELD_NUMBER: _ClassVar[int]
+    CONTINUOUS_FIELD_NUMBER: _ClassVar[int]
     format_version: int
     uwcql_version: str
     observation_size: int
@@ -235,7 +239,11 @@ class ModelCard(_message.Message):
     action_names: _containers.RepeatedScalarFieldContainer[str]
     columns: _containers.ScalarMap[str, str]
     checksum: str
-    def __init__(self, format_version: _Optional[int] = ..., uwcql_version: _Optional[str] = ..., observation_size: _Optional[int] = ..., action_size: _Optional[int] = ..., action_low: _Optional[_Iterable[float]] = ..., action_high: _Optional[_Iterable[float]] = ..., observation_fields: _Optional[_Iterable[_Union[ObservationField, _Mapping]]] = ..., environment: _Optional[_Union[Environment, _Mapping]] = ..., reference_returns: _Optional[_Union[ReferenceReturns, _Mapping]] = ..., dataset: _Optional[_Union[DatasetSummary, _Mapping]] = ..., training: _Optional[_Union[TrainingSummary, _Mapping]] = ..., uncertainty: _Optional[_Union[UncertaintySummary, _Mapping]] = ..., absent_outputs: _Optional[_Iterable[str]] = ..., observation_names: _Optional[_Iterable[str]] = ..., observation_deviations: _Optional[_Iterable[float]] = ..., calibration: _Optional[_Union[Calibration, _Mapping]] = ..., action_names: _Optional[_Iterable[str]] = ..., columns: _Optional[_Mapping[str, str]] = ..., checksum: _Optional[str] = ...) -> None: ...
+    history: int
+    period: float
+    reward_formula: str
+    continuous: bool
+    def __init__(self, format_version: _Optional[int] = ..., uwcql_version: _Optional[str] = ..., observation_size: _Optional[int] = ..., action_size: _Optional[int] = ..., action_low: _Optional[_Iterable[float]] = ..., action_high: _Optional[_Iterable[float]] = ..., observation_fields: _Optional[_Iterable[_Union[ObservationField, _Mapping]]] = ..., environment: _Optional[_Union[Environment, _Mapping]] = ..., reference_returns: _Optional[_Union[ReferenceReturns, _Mapping]] = ..., dataset: _Optional[_Union[DatasetSummary, _Mapping]] = ..., training: _Optional[_Union[TrainingSummary, _Mapping]] = ..., uncertainty: _Optional[_Union[UncertaintySummary, _Mapping]] = ..., absent_outputs: _Optional[_Iterable[str]] = ..., observation_names: _Optional[_Iterable[str]] = ..., observation_deviations: _Optional[_Iterable[float]] = ..., calibration: _Optional[_Union[Calibration, _Mapping]] = ..., action_names: _Optional[_Iterable[str]] = ..., columns: _Optional[_Mapping[str, str]] = ..., checksum: _Optional[str] = ..., history: _Optional[int] = ..., period: _Optional[float] = ..., reward_formula: _Optional[str] = ..., continuous: _Optional[bool] = ...) -> None: ...
 
 class ObservationField(_message.Message):
     __slots__ = ("path", "size")
@@ -264,34 +272,38 @@ class ReferenceReturns(_message.Message):
     def __init__(self, random: _Optional[float] = ..., expert: _Optional[float] = ...) -> None: ...
 
 class DatasetSummary(_message.Message):
-    __slots__ = ("name", "transitions", "episodes", "terminals", "mean_return", "checksum")
+    __slots__ = ("name", "transitions", "episodes", "terminals", "mean_return", "checksum", "lacks_rewards")
     NAME_FIELD_NUMBER: _ClassVar[int]
     TRANSITIONS_FIELD_NUMBER: _ClassVar[int]
     EPISODES_FIELD_NUMBER: _ClassVar[int]
     TERMINALS_FIELD_NUMBER: _ClassVar[int]
     MEAN_RETURN_FIELD_NUMBER: _ClassVar[int]
     CHECKSUM_FIELD_NUMBER: _ClassVar[int]
+    LACKS_REWARDS_FIELD_NUMBER: _ClassVar[int]
     name: str
     transitions: int
     episodes: int
     terminals: int
     mean_return: float
     checksum: int
-    def __init__(self, name: _Optional[str] = ..., transitions: _Optional[int] = ..., episodes: _Optional[int] = ..., terminals: _Optional[int] = ..., mean_return: _Optional[float] = ..., checksum: _Optional[int] = ...) -> None: ...
+    lacks_rewards: bool
+    def __init__(self, name: _Optional[str] = ..., transitions: _Optional[int] = ..., episodes: _Optional[int] = ..., terminals: _Optional[int] = ..., mean_return: _Optional[float] = ..., checksum: _Optional[int] = ..., lacks_rewards: _Optional[bool] = ...) -> None: ...
 
 class TrainingSummary(_message.Message):
-    __slots__ = ("algorithm", "steps", "seed", "preset", "held_out_steps")
+    __slots__ = ("algorithm", "steps", "seed", "preset", "held_out_steps", "held_out_stretches")
     ALGORITHM_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
     PRESET_FIELD_NUMBER: _ClassVar[int]
     HELD_OUT_STEPS_FIELD_NUMBER: _ClassVar[int]
+    HELD_OUT_STRETCHES_FIELD_NUMBER: _ClassVar[int]
     algorithm: str
     steps: int
     seed: int
     preset: str
     held_out_steps: int
-    def __init__(self, algorithm: _Optional[str] = ..., steps: _Optional[int] = ..., seed: _Optional[int] = ..., preset: _Optional[str] = ..., held_out_steps: _Optional[int] = ...) -> None: ...
+    held_out_stretches: int
+    def __init__(self, algorithm: _Optional[str] = ..., steps: _Optional[int] = ..., seed: _Optional[int] = ..., preset: _Optional[str] = ..., held_out_steps: _Optional[int] = ..., held_out_stretches: _Optional[int] = ...) -> None: ...
 
 class UncertaintySummary(_message.Message):
     __slots__ = ("novelty", "calibrated_on", "calibration_rows", "dropout_samples", "ensemble_size")

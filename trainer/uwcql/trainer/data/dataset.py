@@ -47,6 +47,10 @@ class Dataset:
     action_bounds: tuple[Floats, Floats] | None = None
     # The steps whose successor was left out, if any was.
     before_holes: Flags | None = None
+    # The time from one step to the next: in seconds, or in the units of a clock of plain numbers. 0 if it is unknown.
+    period: float = 0.0
+    # If not, every reward is 0.
+    has_rewards: bool = True
 
     @property
     def episodes(self) -> Episodes:
@@ -86,6 +90,7 @@ class Dataset:
             terminals=int(self.terminals.sum()),
             mean_return=float(self.episode_returns[self.whole_episodes()].mean()),
             checksum=zlib.crc32(self.episode_lengths.data, checksum),
+            lacks_rewards=not self.has_rewards,
         )
 
 

@@ -33,6 +33,7 @@ from uwcql.trainer.data.readers import minari_folder, minari_ids, tables
 from uwcql.trainer.data.readers.flat_arrays import read_mapping
 from uwcql.trainer.data.readers.hdf5_files import read_hdf5
 from uwcql.trainer.data.readers.recordings import recorded_files
+from uwcql.trainer.data.reading import Reading
 
 logger = logging.getLogger(__name__)
 
@@ -44,33 +45,36 @@ _NPZ_BYTES_A_VALUE = 16
 
 
 def load_dataset(
-    source: Source = defaults.BUILTIN_DATASET, env_id: str | None = None, columns: Columns | None = None
+    source: Source = defaults.BUILTIN_DATASET,
+    env_id: str | None = None,
+    columns: Columns | None = None,
+    reward: str | None = None,
+    continuous: bool = False,
 ) -> Dataset:
     """Read a file, a Minari folder, a Minari id (downloaded if it is not here yet), a dict of arrays, or a data frame.
 
     `columns` maps a table's own names, as in `{"obs": ["angle", "speed_*"], "reward": "profit"}`.
     Steps with a sentinel value, such as -9999, are left out.
     """
-    dataset, left_out = load_and_report(source, env_id, columns)
-    if left_out:
-        logger.warning("%s", left_out)
+    return load(source, Reading(env_id, checked_columns(columns or {}), reward, continuous))
+
+
+def load(source: Source, reading: Reading) -> Dataset:
+    dataset, notes = load_and_report(source, reading)
+    for note in notes:
+        logger.warning("%s", note)
     return dataset
 
 
-def load_and_report(source: Source, env_id: str | None, columns: Columns | None) -> tuple[Dataset, str]:
-    """The dataset, and a sentence on the steps that were left out, if any were."""
+def load_and_report(source: Source, reading: Reading) -> tuple[Dataset, list[str]]:
+    """The dataset, and a sentence on each thing that was mended or left out."""
     place = _locate(source)
     with _reading(source):
-        return _read(place, env_id, columns, keep_totals=False).without_sentinels(
-            checked_columns(columns or {}).get(TRUSTED, [])
-        )
-
-
-def load_unfiltered(source: Source, env_id: str | None, columns: Columns | None) -> Dataset:
-    """A dataset with its sentinels and its rows of totals left in, as runs of the first release were trained on it."""
-    place = _locate(source)
-    with _reading(source):
-        return _read(place, env_id, columns, keep_totals=True).transitions()
+        log = _read(place, reading)
+        if not reading.repairs:
+            return log.transitions(), []
+        dataset, left_out = log.without_sentinels(reading.columns.get(TRUSTED, []))
+        return dataset, [*log.notes, *filter(None, [left_out])]
 
 
 @contextmanager
@@ -86,19 +90,18 @@ def _reading(source: Source) -> Iterator[None]:
         raise UwcqlError(f"Cannot read {name}, which may be damaged or cut short: {first_line(error)}") from error
 
 
-def _read(place: Any, env_id: str | None, columns: Columns | None, keep_totals: bool) -> Log:
-    roles = checked_columns(columns or {})
-    log = _read_format(place, env_id, roles, keep_totals)
-    if roles.keys() - {TRUSTED} and not log.rows.observation_names:
+def _read(place: Any, reading: Reading) -> Log:
+    log = _read_format(place, reading)
+    if reading.columns.keys() - {TRUSTED} and not log.rows.observation_names:
         raise UwcqlError("it is not a table, so it has no columns to name. Leave them out.")
     return log
 
 
-def _read_format(place: Any, env_id: str | None, columns: dict[str, list[str]], keep_totals: bool) -> Log:
+def _read_format(place: Any, reading: Reading) -> Log:
     if isinstance(place, Mapping):
-        return read_mapping(place, IN_MEMORY, env_id)
+        return read_mapping(place, IN_MEMORY, reading)
     if not isinstance(place, Path):
-        return tables.read_frame(place, IN_MEMORY, env_id, columns, keep_totals)
+        return tables.read_frame(place, IN_MEMORY, reading)
     if folder := minari_folder.data_folder(place):
         return minari_folder.read_minari(folder)
     if place.is_dir():
@@ -106,15 +109,15 @@ def _read_format(place: Any, env_id: str | None, columns: dict[str, list[str]], 
             raise UwcqlError("it holds recorded episodes, which have no rewards. They serve `uwcql calibrate`.")
         raise UwcqlError("it has no data/metadata.json, so it is not a Minari dataset.")
     if h5py.is_hdf5(place):
-        return read_hdf5(place, env_id)
+        return read_hdf5(place, reading)
     if place.suffix.lower() == ".npz":
         with zipfile.ZipFile(place) as archive:
             check_size(sum(entry.file_size for entry in archive.infolist()) // _NPZ_BYTES_A_VALUE)
         with np.load(place) as arrays:
-            return read_mapping(arrays, place.stem, env_id)
+            return read_mapping(arrays, place.stem, reading)
     if place.suffix.lower() in (".parquet", ".pq"):
-        return tables.read_parquet(place, env_id, columns, keep_totals)
-    return tables.read_csv(place, env_id, columns, keep_totals)
+        return tables.read_parquet(place, reading)
+    return tables.read_csv(place, reading)
 
 
 def _locate(source: Source) -> Source:
@@ -156,6 +159,7 @@ def describe(dataset: Dataset, env_id: str | None = None, references: tuple[floa
         environment=environment,
         reference_returns=given_references(references) or known,
         dataset=dataset.summary(),
+        period=dataset.period,
     )
     bounds = dataset.action_bounds
     if environment.id:

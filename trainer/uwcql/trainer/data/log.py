@@ -1,9 +1,10 @@
 """What a reader found, and which of its rows can be learned from."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from uwcql.protos.card import default_names
 from uwcql.protos.errors import UwcqlError
@@ -19,11 +20,20 @@ class Log:
     """Every row of a file. `usable` is False for an episode's last row if the observation after it is unknown.
 
     Such a row cannot be learned from, but its reward counts towards the return.
+
+    Attributes:
+        rows: has NaN wherever the file has no reading.
+        notes: a sentence on each thing that the reader mended or left out, for the user.
+        place: turns an index into `rows` into words that find it in the file, such as "line 12".
+        other_columns: by name, those that a reward formula needs, and that are neither observations nor actions.
     """
 
     rows: Dataset
     usable: Flags
     reward_name: str = "reward"
+    notes: tuple[str, ...] = ()
+    place: Callable[[int], str] = "row {}".format
+    other_columns: Mapping[str, NDArray[np.float64]] = field(default_factory=dict)
 
     def transitions(self) -> Dataset:
         """The rows that have a known successor, whether or not they hold sentinels."""

@@ -9,10 +9,11 @@ from uwcql.evaluator.environments import import_environment
 from uwcql.protos.card import normalized_score
 from uwcql.protos.policy_pb2 import ModelCard
 from uwcql.protos.tensors import Floats
-from uwcql.trainer.data.columns import Columns
+from uwcql.trainer.data.columns import Columns, checked_columns
 from uwcql.trainer.data.dataset import Dataset
 from uwcql.trainer.data.glitches import plausible_range
 from uwcql.trainer.data.loading import Source, describe, load_and_report
+from uwcql.trainer.data.reading import Reading
 from uwcql.trainer.data.wording import first_few
 
 FEW_TRANSITIONS = 5000
@@ -23,9 +24,11 @@ def summarize_dataset(
     env: str | None = None,
     columns: Columns | None = None,
     references: tuple[float, float] | None = None,
+    reward: str | None = None,
+    continuous: bool = False,
 ) -> dict[str, Any]:
     env_id = import_environment(env) if env else None
-    dataset, left_out = load_and_report(source, env_id, columns)
+    dataset, notes = load_and_report(source, Reading(env_id, checked_columns(columns or {}), reward, continuous))
     card = describe(dataset, env_id, references)
     whole = dataset.whole_episodes()
     ranges = {
@@ -47,7 +50,7 @@ def summarize_dataset(
         "lengths": _spread(dataset.episode_lengths),
         "rewards": _spread(dataset.rewards),
         **ranges,
-        "warnings": [*filter(None, [left_out]), *_suspicions(dataset, card, ranges["observations"], ranges["actions"])],
+        "warnings": [*notes, *_suspicions(dataset, card, ranges["observations"], ranges["actions"])],
     }
 
 

@@ -17,6 +17,8 @@ class TrainConfig(BaseModel):
     dataset: str = Field(defaults.BUILTIN_DATASET, min_length=1)
     env: str | None = None
     columns: dict[str, list[str]] | None = None
+    reward: str | None = None
+    continuous: bool = False
     references: tuple[float, float] | None = None
     algo: str = "uwcql"
     preset: str | None = None

@@ -16,9 +16,11 @@ from uwcql.protos.card import POLICY_FORMAT_VERSION
 from uwcql.protos.errors import UwcqlError
 from uwcql.protos.policy_pb2 import ModelCard, TrainingSummary
 from uwcql.trainer.algorithms.recipes import parse_config, validated
+from uwcql.trainer.data.columns import checked_columns
 from uwcql.trainer.data.dataset import Dataset
 from uwcql.trainer.data.holding_out import held_out_rows
-from uwcql.trainer.data.loading import IN_MEMORY, Source, describe, load_dataset, load_unfiltered, policy_columns
+from uwcql.trainer.data.loading import IN_MEMORY, Source, describe, load, load_dataset, policy_columns
+from uwcql.trainer.data.reading import Reading
 from uwcql.trainer.hardware.cpu import using_threads
 from uwcql.trainer.runs.folder import FORMAT_KEY, RunFolder
 from uwcql.trainer.runs.kept_data import KeptData
@@ -86,9 +88,10 @@ def start_run(
     config = resolve_hardware(parse_config(given))
     if run:
         run.check_free()
-    dataset = load_dataset(_source(config, arrays), config.env, config.columns)
+    dataset = load_dataset(_source(config, arrays), config.env, config.columns, config.reward, config.continuous)
     card = describe(dataset, config.env, config.references)
     check_card(card)
+    card.reward_formula, card.continuous = config.reward or "", config.continuous
     card.columns.update({role: "\n".join(names) for role, names in (config.columns or {}).items()})
     if "next_obs" in card.columns:  # by name, so that they stay paired with the observations in any table
         card.columns["next_obs"] = "\n".join(map(glob.escape, dataset.next_observation_names))
@@ -166,11 +169,11 @@ def _as_started_on(source: Source, config: TrainConfig, card: ModelCard) -> Data
     A run's bounds, scales and held-out episodes fit only the very rows and columns that it began with.
     """
     columns = policy_columns(source, card)
-    with suppress(UwcqlError):  # an error recurs in `load_unfiltered`, unless sentinels alone caused it
+    with suppress(UwcqlError):  # an error recurs below, unless sentinels alone caused it
         if (dataset := load_dataset(source, config.env, columns)).summary().checksum == card.dataset.checksum:
             return dataset
         del dataset
-    dataset = load_unfiltered(source, config.env, columns)
+    dataset = load(source, Reading(config.env, checked_columns(columns or {}), repairs=False))
     if dataset.summary().checksum != card.dataset.checksum:
         return None
     logger.warning("This run began with those rows in, and must keep them. A new run would learn a better policy.")

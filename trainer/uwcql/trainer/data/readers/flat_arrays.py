@@ -11,6 +11,7 @@ from uwcql.protos.errors import UwcqlError, first_line
 from uwcql.protos.tensors import Flags, Floats, as_floats
 from uwcql.trainer.data.dataset import ROUNDING, Dataset, check_finite, check_size
 from uwcql.trainer.data.log import Log
+from uwcql.trainer.data.reading import Reading
 
 logger = logging.getLogger(__name__)
 
@@ -56,7 +57,7 @@ def check_layout(stored: Mapping[str, Any]) -> None:
     check_size(stored["observations"].size + stored["actions"].size)
 
 
-def read_mapping(arrays: Mapping[str, Any], name: str, env_id: str | None) -> Log:
+def read_mapping(arrays: Mapping[str, Any], name: str, reading: Reading) -> Log:
     """Read a dict of arrays, which it leaves unchanged, or an open `.npz` file."""
     found = {}
     for ours, key in find_arrays(map(str, arrays)).items():
@@ -68,20 +69,20 @@ def read_mapping(arrays: Mapping[str, Any], name: str, env_id: str | None) -> Lo
             ) from None
     if "next_observations" in found:
         found["next_observations"] = found["next_observations"].copy()
-    return from_arrays(found, name, env_id)
+    return from_arrays(found, name, reading)
 
 
-def from_arrays(stored: Mapping[str, np.ndarray], name: str, env_id: str | None, **details: Any) -> Log:
+def from_arrays(stored: Mapping[str, np.ndarray], name: str, reading: Reading, **details: Any) -> Log:
     """Check the arrays, split them into episodes, and mark the steps that can be trained on.
 
-    `env_id` gives the time limit of data that does not mark its time limits. `details` are further fields of the
-    `Dataset`. The array `next_observations` may be changed in place.
+    `details` are further fields of the `Dataset`. The array `next_observations` may be changed in place.
     """
     check_layout(stored)
-    _check_continuous(stored["actions"])
+    if not reading.continuous:
+        _check_continuous(stored["actions"])
     arrays: dict[str, Any] = {key: _convert(key, array) for key, array in stored.items()}
     observations, terminals = arrays["observations"], arrays["terminals"]
-    ends = _episode_ends(arrays, env_id or "")
+    ends = _episode_ends(arrays, reading.env_id or "")
     last_rows = np.flatnonzero(ends)
     first_rows = np.concatenate([[0], last_rows[:-1] + 1])
     following_rows = np.minimum(last_rows + 1, len(ends) - 1)

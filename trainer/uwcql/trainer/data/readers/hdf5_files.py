@@ -1,6 +1,7 @@
 """Datasets in one HDF5 file: D4RL's, and d3rlpy's dumps."""
 
 import re
+from dataclasses import replace
 from itertools import count, takewhile
 from pathlib import Path
 
@@ -14,19 +15,20 @@ from uwcql.trainer.data.dataset import check_finite, check_size
 from uwcql.trainer.data.log import Log
 from uwcql.trainer.data.readers.flat_arrays import check_layout, find_arrays, from_arrays
 from uwcql.trainer.data.readers.hdf5 import read_array
+from uwcql.trainer.data.reading import Reading
 
 _D4RL_NAME = re.compile(rf"({'|'.join(D4RL_REFERENCES)})[-_ ](random|medium|expert|mixed|full)", re.IGNORECASE)
 # D4RL's Ant has 84 more columns, of contact forces that its simulator left at zero.
 _ANT_V4_COLUMNS = 27
 
 
-def read_hdf5(path: Path, env_id: str | None) -> Log:
+def read_hdf5(path: Path, reading: Reading) -> Log:
     with h5py.File(path, "r") as file:
         if "discrete_action" in file and read_array(file, "discrete_action"):
             raise UwcqlError("its discrete_action is true. uwcql needs continuous actions.")
         arrays = _join_episodes(file) if "num_episodes" in file and "observations" not in file else _read_flat(file)
         recorded_id = np.asarray(file.attrs.get("env_id", "")).astype(str).item() or _env_from_name(path.name)
-    env_id = env_id or recorded_id
+    env_id = reading.env_id or recorded_id
     if (
         env_id == "Ant-v4"
         and arrays["observations"].ndim == 2
@@ -34,7 +36,7 @@ def read_hdf5(path: Path, env_id: str | None) -> Log:
     ):
         for name in {"observations", "next_observations"} & arrays.keys():
             arrays[name] = np.ascontiguousarray(arrays[name][:, :_ANT_V4_COLUMNS])
-    return from_arrays(arrays, path.stem, env_id, environment=Environment(id=recorded_id))
+    return from_arrays(arrays, path.stem, replace(reading, env_id=env_id), environment=Environment(id=recorded_id))
 
 
 def _env_from_name(file_name: str) -> str:

@@ -22,6 +22,7 @@ from uwcql.trainer.data.readers.cells import CellReader, Place, check_filled
 from uwcql.trainer.data.readers.csv_file import CsvFile
 from uwcql.trainer.data.readers.flat_arrays import OTHER_NAMES, check_precision, from_arrays
 from uwcql.trainer.data.readers.totals import Batch, Totals, holds_text
+from uwcql.trainer.data.reading import Reading
 
 logger = logging.getLogger(__name__)
 
@@ -43,29 +44,29 @@ def is_table(source: object) -> bool:
     return path.is_file() and path.suffix.lower() not in (".npz", ".json") and not h5py.is_hdf5(path)
 
 
-def read_csv(path: Path, env_id: str | None, given: Given, keep_totals: bool) -> Log:
-    file = CsvFile(path, given)
-    table = _Table(file.header, given, "line", CellReader("," if file.separator == ";" else "."))
-    return table.read(file.batches(table.wanted), path.name.split(".")[0] or path.name, env_id, keep_totals)
+def read_csv(path: Path, reading: Reading) -> Log:
+    file = CsvFile(path, reading.columns)
+    table = _Table(file.header, reading.columns, "line", CellReader("," if file.separator == ";" else "."))
+    return table.read(file.batches(table.wanted), path.name.split(".")[0] or path.name, reading)
 
 
-def read_parquet(path: Path, env_id: str | None, given: Given, keep_totals: bool) -> Log:
+def read_parquet(path: Path, reading: Reading) -> Log:
     with pyarrow.parquet.ParquetFile(path) as file:
         header = file.schema_arrow.names
-        table = _Table(header, given, "row", CellReader())
+        table = _Table(header, reading.columns, "row", CellReader())
         table.check_size(file.metadata.num_rows)
         names = [header[index] for index in table.wanted_and_text(file.schema_arrow)]
         batches = _numbered(batch.select(names) for batch in file.iter_batches(columns=names))
-        return table.read(batches, path.stem, env_id, keep_totals)
+        return table.read(batches, path.stem, reading)
 
 
-def read_frame(frame: Frame, name: str, env_id: str | None, given: Given, keep_totals: bool) -> Log:
+def read_frame(frame: Frame, name: str, reading: Reading) -> Log:
     if not hasattr(frame, "__arrow_c_stream__"):
         raise UwcqlError(f"it is a {type(frame).__name__}. Give a path, a dict of arrays or a data frame.")
     reader = pa.RecordBatchReader.from_stream(frame)
-    table = _Table(reader.schema.names, given, "row", CellReader())
+    table = _Table(reader.schema.names, reading.columns, "row", CellReader())
     columns = table.wanted_and_text(reader.schema)
-    return table.read(_numbered(batch.select(columns) for batch in reader), name, env_id, keep_totals)
+    return table.read(_numbered(batch.select(columns) for batch in reader), name, reading)
 
 
 def _numbered(batches: Iterable[pa.RecordBatch]) -> Iterator[Batch]:
@@ -92,8 +93,8 @@ class _Table:
     def check_size(self, rows: int) -> None:
         check_size(rows * (len(self._names["obs"]) + len(self._names["action"])))
 
-    def read(self, batches: Batches, name: str, env_id: str | None, keep_totals: bool) -> Log:
-        parts = self._convert(batches if keep_totals else self._totals.without(batches))
+    def read(self, batches: Batches, name: str, reading: Reading) -> Log:
+        parts = self._convert(self._totals.without(batches) if reading.repairs else batches)
         numbers = np.concatenate(parts.pop("numbers"))
         episodes = _episode_numbers(pa.chunked_array(parts.pop("episode"))) if "episode" in parts else None
         steps = np.concatenate(parts.pop("step")).ravel() if "step" in parts else None
@@ -114,7 +115,7 @@ class _Table:
         log = from_arrays(
             arrays,
             name,
-            env_id,
+            reading,
             observation_names=self._names["obs"],
             action_names=self._names["action"],
             next_observation_names=self._names.get("next_obs", ()),
