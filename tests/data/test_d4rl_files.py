@@ -10,6 +10,8 @@ from numpy.testing import assert_array_equal
 
 from uwcql.protos.errors import UwcqlError
 from uwcql.trainer.data.loading import describe, load_dataset
+from uwcql.trainer.data.readers.flat_arrays import from_arrays
+from uwcql.trainer.data.reading import Reading
 
 
 def three_episodes(**changes):
@@ -156,11 +158,12 @@ def test_an_attribute_cannot_name_a_module(monkeypatch):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"rewards": None}, "lacks the arrays rewards"),
+        ({"actions": None}, "lacks the arrays actions"),
         ({"rewards": np.ones(6)}, "rewards has 6 rows, but observations has 7"),
         ({"rewards": np.ones((7, 2))}, "one value a step"),
-        ({"rewards": np.float32([1, 1, 1, np.inf, 1, 1, 1])}, "rewards has inf at row 3"),
-        ({"actions": np.where(np.eye(7, 2, -4), np.nan, 0)}, "actions has nan at row 4, column 0"),
+        ({"terminals": np.float32([0, 0, 0, np.nan, 0, 0, 0])}, "terminals has nan at row 3"),
+        ({"actions": [0, 1, np.nan, 0, 1, np.inf, 1]}, "only 2 whole values.*--continuous"),
+        ({"observations": np.r_[np.nan, 1:6, np.inf] + 1.7e9}, "varies by only 4 around 1.7e"),
         ({"observations": np.arange(7) + 1.7e9}, "column 0 of observations varies by only 6 around 1.7e"),
         ({"rewards": np.full(7, 1e300)}, "fit float32"),
         ({"actions": np.arange(7)}, "continuous actions"),
@@ -175,6 +178,22 @@ def test_an_attribute_cannot_name_a_module(monkeypatch):
 def test_bad_arrays_are_named(changes, message):
     with pytest.raises(UwcqlError, match=message):
         load(three_episodes(**changes))
+
+
+def test_nan_and_infinity_become_holes_and_end_no_episode():
+    arrays = three_episodes()
+    del arrays["timeouts"]
+    arrays["observations"][3], arrays["actions"][4], arrays["rewards"][5] = np.nan, -np.inf, np.inf
+    rows = from_arrays(arrays, "log", Reading()).rows
+    holes = [np.flatnonzero(np.isnan(array)).tolist() for array in (rows.observations, rows.actions, rows.rewards)]
+    assert holes == [[3], [4], [5]]
+    assert rows.episode_lengths.tolist() == [2, 3, 2]
+
+
+def test_rewards_and_terminals_may_be_absent():
+    dataset = load(three_episodes(rewards=None, terminals=None))
+    assert (dataset.has_rewards, dataset.rewards.any(), dataset.terminals.any()) == (False, False, False)
+    assert load(three_episodes()).has_rewards
 
 
 def test_bad_files_are_named():

@@ -2,14 +2,12 @@
 
 import glob
 import logging
-import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import h5py
 import numpy as np
 
 from uwcql.evaluator.environments import (
@@ -27,12 +25,10 @@ from uwcql.support import defaults
 from uwcql.support.out_of_memory import out_of_memory_cause
 from uwcql.trainer.data.collecting import builtin_dataset
 from uwcql.trainer.data.columns import TRUSTED, Columns, checked_columns, positions_of
-from uwcql.trainer.data.dataset import Dataset, check_size
+from uwcql.trainer.data.dataset import Dataset
 from uwcql.trainer.data.log import Log
 from uwcql.trainer.data.readers import minari_folder, minari_ids, tables
-from uwcql.trainer.data.readers.flat_arrays import read_mapping
-from uwcql.trainer.data.readers.hdf5_files import read_hdf5
-from uwcql.trainer.data.readers.recordings import recorded_files
+from uwcql.trainer.data.readers.formats import read_format
 from uwcql.trainer.data.reading import Reading
 
 logger = logging.getLogger(__name__)
@@ -40,8 +36,6 @@ logger = logging.getLogger(__name__)
 # A path or an id, arrays by name, or a pandas, Polars or Arrow table.
 Source = str | Path | Mapping[str, Any] | tables.Frame
 IN_MEMORY = "arrays"
-# Each observation value may come twice, as float64.
-_NPZ_BYTES_A_VALUE = 16
 
 
 def load_dataset(
@@ -91,33 +85,10 @@ def _reading(source: Source) -> Iterator[None]:
 
 
 def _read(place: Any, reading: Reading) -> Log:
-    log = _read_format(place, reading)
+    log = read_format(place, IN_MEMORY, reading)
     if reading.columns.keys() - {TRUSTED} and not log.rows.observation_names:
         raise UwcqlError("it is not a table, so it has no columns to name. Leave them out.")
     return log
-
-
-def _read_format(place: Any, reading: Reading) -> Log:
-    if isinstance(place, Mapping):
-        return read_mapping(place, IN_MEMORY, reading)
-    if not isinstance(place, Path):
-        return tables.read_frame(place, IN_MEMORY, reading)
-    if folder := minari_folder.data_folder(place):
-        return minari_folder.read_minari(folder)
-    if place.is_dir():
-        if recorded_files(place):
-            raise UwcqlError("it holds recorded episodes, which have no rewards. They serve `uwcql calibrate`.")
-        raise UwcqlError("it has no data/metadata.json, so it is not a Minari dataset.")
-    if h5py.is_hdf5(place):
-        return read_hdf5(place, reading)
-    if place.suffix.lower() == ".npz":
-        with zipfile.ZipFile(place) as archive:
-            check_size(sum(entry.file_size for entry in archive.infolist()) // _NPZ_BYTES_A_VALUE)
-        with np.load(place) as arrays:
-            return read_mapping(arrays, place.stem, reading)
-    if place.suffix.lower() in (".parquet", ".pq"):
-        return tables.read_parquet(place, reading)
-    return tables.read_csv(place, reading)
 
 
 def _locate(source: Source) -> Source:

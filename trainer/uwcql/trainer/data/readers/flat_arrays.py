@@ -9,15 +9,15 @@ import numpy as np
 
 from uwcql.protos.errors import UwcqlError, first_line
 from uwcql.protos.tensors import Flags, Floats, as_floats
-from uwcql.trainer.data.dataset import ROUNDING, Dataset, check_finite, check_size
+from uwcql.trainer.data.dataset import ROUNDING, Dataset, check_size
 from uwcql.trainer.data.log import Log
 from uwcql.trainer.data.reading import Reading
 
 logger = logging.getLogger(__name__)
 
-REQUIRED = ("observations", "actions", "rewards", "terminals")
+REQUIRED = ("observations", "actions")
 # d3rlpy marks every episode's end as `episode_terminals`, where D4RL marks the time limits as `timeouts`.
-OPTIONAL = ("next_observations", "timeouts", "episode_terminals")
+OPTIONAL = ("rewards", "terminals", "next_observations", "timeouts", "episode_terminals")
 OTHER_NAMES = {
     **{"obs": "observations", "action": "actions", "reward": "rewards", "next_obs": "next_observations"},
     **dict.fromkeys(("terminated", "terminations"), "terminals"),
@@ -76,12 +76,15 @@ def from_arrays(stored: Mapping[str, np.ndarray], name: str, reading: Reading, *
     """Check the arrays, split them into episodes, and mark the steps that can be trained on.
 
     `details` are further fields of the `Dataset`. The array `next_observations` may be changed in place.
+    NaN and infinity both become NaN, which marks a hole.
     """
     check_layout(stored)
     if not reading.continuous:
         _check_continuous(stored["actions"])
     arrays: dict[str, Any] = {key: _convert(key, array) for key, array in stored.items()}
-    observations, terminals = arrays["observations"], arrays["terminals"]
+    observations = arrays["observations"]
+    terminals = arrays.setdefault("terminals", np.zeros(len(observations), bool))
+    rewards = arrays.setdefault("rewards", np.zeros(len(observations), np.float32))
     ends = _episode_ends(arrays, reading.env_id or "")
     last_rows = np.flatnonzero(ends)
     first_rows = np.concatenate([[0], last_rows[:-1] + 1])
@@ -91,7 +94,8 @@ def from_arrays(stored: Mapping[str, np.ndarray], name: str, reading: Reading, *
     if "next_observations" in arrays:
         next_observations = arrays["next_observations"]
         # Files made by shifting `observations` up a row put the next episode's start here.
-        unknown = (next_observations[last_rows] == observations[following_rows]).all(axis=1)
+        after, following = next_observations[last_rows], observations[following_rows]
+        unknown = ((after == following) | (np.isnan(after) & np.isnan(following))).all(axis=1)
         unknown_successors = last_rows[unknown & (following_rows > last_rows)]
     else:
         next_observations = np.roll(observations, -1, axis=0)
@@ -106,11 +110,12 @@ def from_arrays(stored: Mapping[str, np.ndarray], name: str, reading: Reading, *
         name=name,
         observations=observations,
         actions=arrays["actions"],
-        rewards=arrays["rewards"],
+        rewards=rewards,
         next_observations=next_observations,
         terminals=terminals,
         episode_lengths=last_rows + 1 - first_rows,
-        episode_returns=np.add.reduceat(arrays["rewards"], first_rows, dtype=np.float64),
+        episode_returns=np.add.reduceat(np.nan_to_num(rewards), first_rows, dtype=np.float64),
+        has_rewards="rewards" in stored,
         **details,
     )
     return Log(rows, usable)
@@ -118,13 +123,15 @@ def from_arrays(stored: Mapping[str, np.ndarray], name: str, reading: Reading, *
 
 def _check_continuous(actions: np.ndarray) -> None:
     sample = actions.reshape(len(actions), -1)[:: max(1, len(actions) // 100_000)]
-    if actions.dtype.kind == "f" and (sample != sample.round()).any():
+    known = np.isfinite(sample)
+    if actions.dtype.kind == "f" and (known & (sample != sample.round())).any():
         return
-    values = max(len(np.unique(column)) for column in sample.T)
+    values = max(len(np.unique(column[rows])) for column, rows in zip(sample.T, known.T, strict=True))
     is_typical = actions.dtype.kind != "f" or len(sample) >= DISCRETE_REPEATS * values
     if 1 < values <= DISCRETE_VALUES and is_typical:
         raise UwcqlError(
-            f"its actions take only {values} whole values, so they look discrete. uwcql needs continuous actions."
+            f"its actions take only {values} whole values, so they look discrete. uwcql needs continuous actions. "
+            "If any value in between could be applied too, pass --continuous."
         )
 
 
@@ -134,7 +141,9 @@ def _convert(name: str, stored: np.ndarray) -> Floats | Flags:
         raise UwcqlError(f"{name} has shape {stored.shape}, but must have one value a step.")
     shape = (len(stored), -1) if is_table else (-1,)
     exact = stored.reshape(shape)
-    values = check_finite(as_floats(exact, name), name)
+    if np.isinf(exact).any() and (is_table or name == "rewards"):
+        exact = np.where(np.isinf(exact), np.nan, exact)
+    values = as_floats(exact, name)
     if name == "observations" and exact.dtype.itemsize > values.dtype.itemsize:
         check_precision(exact, range(exact.shape[1]))
     if is_table or name == "rewards":
@@ -146,7 +155,8 @@ def _convert(name: str, stored: np.ndarray) -> Floats | Flags:
 
 def check_precision(observations: np.ndarray, columns: Sequence[object]) -> None:
     """Raise if float32, which policies take, would erase a signal that rides on a large offset, like a timestamp."""
-    offset, spread = np.abs(observations[0]), np.ptp(observations, axis=0)
+    low, high = np.fmin.reduce(observations), np.fmax.reduce(observations)  # these skip NaN
+    offset, spread = np.abs(low), high - low
     # An offset or a spread below these limits means a constant with a simulator's rounding errors, and is allowed.
     if (lost := np.flatnonzero((offset > 10) & (spread > 1e-12 * offset) & (spread < 4 * ROUNDING * offset))).size:
         raise UwcqlError(
@@ -164,7 +174,8 @@ def _episode_ends(arrays: dict[str, Any], env_id: str) -> Flags:
         return ends
 
     if "next_observations" in arrays:
-        jumps = (arrays["next_observations"][:-1] != arrays["observations"][1:]).any(axis=1)
+        after, following = arrays["next_observations"][:-1], arrays["observations"][1:]
+        jumps = ((after < following) | (after > following)).any(axis=1)  # NaN is neither
         if 0 < jumps.sum() < len(jumps) / 2:  # more than that means shuffled rows, not episodes
             ends[:-1] |= jumps
             return ends
