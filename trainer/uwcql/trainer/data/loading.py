@@ -23,9 +23,11 @@ from uwcql.protos.policy_pb2 import ModelCard
 from uwcql.protos.tensors import Floats
 from uwcql.support import defaults
 from uwcql.support.out_of_memory import out_of_memory_cause
+from uwcql.trainer.data.cleaning import cleaned
 from uwcql.trainer.data.collecting import builtin_dataset
 from uwcql.trainer.data.columns import TRUSTED, Columns, checked_columns, positions_of
 from uwcql.trainer.data.dataset import Dataset
+from uwcql.trainer.data.formula import Formula
 from uwcql.trainer.data.log import Log
 from uwcql.trainer.data.readers import minari_folder, minari_ids, tables
 from uwcql.trainer.data.readers.formats import read_format
@@ -62,13 +64,14 @@ def load(source: Source, reading: Reading) -> Dataset:
 
 def load_and_report(source: Source, reading: Reading) -> tuple[Dataset, list[str]]:
     """The dataset, and a sentence on each thing that was mended or left out."""
+    formula = None if reading.reward is None else Formula(reading.reward)
     place = _locate(source)
     with _reading(source):
         log = _read(place, reading)
         if not reading.repairs:
             return log.transitions(), []
-        dataset, left_out = log.without_sentinels(reading.columns.get(TRUSTED, []))
-        return dataset, [*log.notes, *filter(None, [left_out])]
+        dataset, left_out = cleaned(log, formula, reading.columns.get(TRUSTED, []))
+        return dataset, [*log.notes, *left_out]
 
 
 @contextmanager

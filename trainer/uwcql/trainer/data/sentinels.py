@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from uwcql.protos.tensors import Flags, Floats
+from uwcql.trainer.data.reductions import extremes
 
 _NINES = [10**digits - 1 for digits in range(3, 11)]
 _NINES += [nines + decimals for nines in (999, 9999, 99999) for decimals in (0.25, 0.9, 0.99)]
@@ -43,15 +44,15 @@ _SAMPLE_ROWS = 5000
 
 
 def sentinels_by_column(*tables: Floats) -> dict[int, Floats]:
-    """The sentinels of each column that has any. The tables have the same columns."""
+    """The sentinels of each column that has any. The tables have the same columns, and may hold NaN."""
     # A sentinel is an extreme, so a sample with the extremes in it cheaply rules out nearly every column that has none.
     rng = np.random.default_rng(0)
     samples = [table[rng.choice(len(table), min(len(table), _SAMPLE_ROWS), replace=False)] for table in tables]
-    sample = np.vstack([*samples, *(extreme for table in tables for extreme in (table.min(0), table.max(0)))])
+    sample = np.vstack([*samples, *(extreme for table in tables for extreme in extremes(table))])
     found = {
         column: _sentinels(np.concatenate([table[:, column] for table in tables]), LONE_SIZE)
         for column, values in enumerate(sample.T)
-        if _standing_apart(values, LONE_SIZE)[0].size
+        if _standing_apart(_without_holes(values), LONE_SIZE)[0].size
     }
     return {column: values for column, values in found.items() if values.size}
 
@@ -62,9 +63,11 @@ def action_sentinels(actions: Floats) -> dict[int, Floats]:
     An actuator has a working range, unlike a sensor, and one value far outside it would set the policy's bounds.
     """
     found = sentinels_by_column(actions)
-    for column in np.flatnonzero(np.maximum(actions.max(0), -actions.min(0)) > PERCENT).tolist():
+    low, high = extremes(actions)
+    for column in np.flatnonzero(np.maximum(high, -low) > PERCENT).tolist():
         known = found.get(column, np.empty(0, np.float32))
-        if (wild := _wild_actions(actions[:, column][~np.isin(actions[:, column], known)])).size:
+        values = _without_holes(actions[:, column])
+        if (wild := _wild_actions(values[~np.isin(values, known)])).size:
             found[column] = np.union1d(known, wild)
     return found
 
@@ -109,8 +112,13 @@ def rows_with(table: Floats, sentinels: dict[int, Floats]) -> Flags:
     return rows
 
 
+def _without_holes(values: Floats) -> Floats:
+    return values[~np.isnan(values)]
+
+
 def _sentinels(column: Floats, lone_size: float) -> Floats:
     """One column's sentinels: the values that stand apart, less those that are common enough to be real."""
+    column = _without_holes(column)
     values, low, high = _standing_apart(column, lone_size)
     if not values.size:
         return values
@@ -122,6 +130,8 @@ def _sentinels(column: Floats, lone_size: float) -> Floats:
 
 def _standing_apart(column: Floats, lone_size: float) -> tuple[Floats, float, float]:
     """The values that look like sentinels and stand apart, and the range of the rest."""
+    if not column.size:
+        return column, 0, 0
     suspect = _look_like_sentinels(column)
     if suspect.all():  # as when the real value is a steady 999
         values, counts = np.unique(column, return_counts=True)
