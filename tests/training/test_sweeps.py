@@ -363,8 +363,8 @@ def test_a_datasets_name_stays_text():
 
 
 def test_a_job_reads_its_dataset_once(point_file, monkeypatch):
-    reads, read = [], loading.read_hdf5
-    monkeypatch.setattr(loading, "read_hdf5", lambda path, how: reads.append(path) or read(path, how))
+    reads, read = [], loading.read_format
+    monkeypatch.setattr(loading, "read_format", lambda path, *how: reads.append(path) or read(path, *how))
     plan = write_plan(datasets=str(point_file), episodes=2, settings=QUICK | {"env": "Point-v0", "steps": 2})
     [job] = read_jobs(Path(plan), Path("out"), Path(), None)
     work(job)

@@ -24,12 +24,19 @@ from uwcql.cli.options import (
     SeedOption,
     column_names,
 )
+from uwcql.protos.errors import UwcqlError
 from uwcql.support import defaults
 
 
 @reporting_errors("train")
 def inspect(
-    target: Annotated[str, Argument(help="A dataset, a run folder, a policy file or a server's HOST:PORT.")],
+    targets: Annotated[
+        list[str],
+        Argument(
+            metavar="TARGET...",
+            help="A dataset or several to read as one, a run folder, a policy file or a server's HOST:PORT.",
+        ),
+    ],
     env: EnvOption = None,
     column: ColumnOption = None,
     reward: RewardOption = None,
@@ -45,11 +52,14 @@ def inspect(
     from uwcql.serving.runtime.summary import summarize_file
 
     summary: dict[str, Any]
+    target, *others = targets
+    if others and (alone := [each for each in targets if is_address(each) or _is_policy(each) or _is_run(each)]):
+        raise UwcqlError(f"Only datasets can be inspected together. Inspect {alone[0]} by itself.")
     with redirect_stdout(sys.stderr):
         if is_address(target):
             with PolicyClient.from_environment(target, model) as client:
                 summary = summarize_server(client)
-        elif target.lower().endswith(".onnx"):
+        elif _is_policy(target):
             summary = summarize_file(target)
         elif _is_run(target):
             from uwcql.trainer.inspection.run_summary import summarize_run
@@ -59,7 +69,7 @@ def inspect(
         else:
             from uwcql.trainer.inspection.dataset_summary import summarize_dataset
 
-            summary = summarize_dataset(target, env, column_names(column), references, reward, continuous)
+            summary = summarize_dataset(targets, env, column_names(column), references, reward, continuous)
     print(json.dumps(summary) if as_json else display.format_facts(summary))
 
 
@@ -95,6 +105,10 @@ def report(
             with open_policy(target, model) as policy:
                 write_report(page, Path(target).name, dataclasses.asdict(evaluate(policy, **options)))
     print(f"Wrote {out}")
+
+
+def _is_policy(target: str) -> bool:
+    return target.lower().endswith(".onnx")
 
 
 def _is_run(target: str) -> bool:

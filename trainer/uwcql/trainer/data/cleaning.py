@@ -70,7 +70,7 @@ def _about_holes(log: Log, columns: Sequence[Column], lost: Flags) -> str:
     findings = first_few(hole_findings(columns, log.place), "; ")
     if lost.sum() > MOST_LOST_SHARE * log.usable.sum():
         raise UwcqlError(
-            f"{_steps(log, lost)} touch a hole, which is over a fifth: {findings}. "
+            f"{_steps(log, lost)} would be lost, which is over a fifth, for holes: {findings}. "
             "Leave such a column out, or fill it in."
         )
     return f"Left out {_steps(log, lost)} for holes: {findings}{_worst_hit(log, lost)}"

@@ -81,7 +81,7 @@ def columns_of(log: Log, reward_inputs: Mapping[str, NDArray[np.floating]], trus
     columns += split(rows.actions, rows.named_actions(), action_sentinels(rows.actions))
     for name, values in reward_inputs.items():
         short = values.astype(np.float32, copy=False)
-        if matching([name], ["reward"]) or name == log.reward_name:
+        if log.is_reward(name):
             sentinels = {0: reward_sentinels(short, rows.terminals, rows.episodes.last_rows)}
         else:
             sentinels = sentinels_by_column(short[:, None])
@@ -100,7 +100,7 @@ def hole_findings(columns: Sequence[Column], place: Callable[[int], str]) -> lis
     """Words on each column that has holes, the worst first."""
     found = [(column.name, rows) for column in columns if (rows := column.own(column.hole_rows)).size]
     found.sort(key=lambda each: -len(each[1]))
-    return [f"{name} has no reading in {counted(len(rows), 'row')} ({_places(rows, place)})" for name, rows in found]
+    return [f"{name} has {len(rows):,} ({_places(rows, place)})" for name, rows in found]
 
 
 def _places(rows: Rows, place: Callable[[int], str]) -> str:

@@ -1,12 +1,8 @@
 """From what a user names to a dataset, and to the model card that describes it."""
 
-import glob
 import logging
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -18,25 +14,28 @@ from uwcql.evaluator.environments import (
     make_environment,
 )
 from uwcql.protos.card import default_names
-from uwcql.protos.errors import UwcqlError, first_line
+from uwcql.protos.errors import UwcqlError
 from uwcql.protos.policy_pb2 import ModelCard
 from uwcql.protos.tensors import Floats
 from uwcql.support import defaults
-from uwcql.support.out_of_memory import out_of_memory_cause
 from uwcql.trainer.data.cleaning import cleaned
-from uwcql.trainer.data.collecting import builtin_dataset
-from uwcql.trainer.data.columns import TRUSTED, Columns, checked_columns, positions_of
-from uwcql.trainer.data.dataset import Dataset
+from uwcql.trainer.data.columns import TRUSTED, Columns, checked_columns
+from uwcql.trainer.data.dataset import Dataset, check_size
 from uwcql.trainer.data.formula import Formula
+from uwcql.trainer.data.joining import joined
 from uwcql.trainer.data.log import Log
-from uwcql.trainer.data.readers import minari_folder, minari_ids, tables
+from uwcql.trainer.data.policy_data import fitted, inherited_advice, named_after, policy_reading
+from uwcql.trainer.data.readers.flat_arrays import _check_continuous
 from uwcql.trainer.data.readers.formats import read_format
 from uwcql.trainer.data.reading import Reading
+from uwcql.trainer.data.reductions import extremes
+from uwcql.trainer.data.remarks import Remarks
+from uwcql.trainer.data.sources import OneSource, Source, errors_naming, label, labels, listed, locate
+
+__all__ = ["IN_MEMORY", "Source", "describe", "load", "load_and_report", "load_dataset", "load_for_policy"]
 
 logger = logging.getLogger(__name__)
 
-# A path or an id, arrays by name, or a pandas, Polars or Arrow table.
-Source = str | Path | Mapping[str, Any] | tables.Frame
 IN_MEMORY = "arrays"
 
 
@@ -49,72 +48,82 @@ def load_dataset(
 ) -> Dataset:
     """Read a file, a Minari folder, a Minari id (downloaded if it is not here yet), a dict of arrays, or a data frame.
 
-    `columns` maps a table's own names, as in `{"obs": ["angle", "speed_*"], "reward": "profit"}`.
-    Steps with a sentinel value, such as -9999, are left out.
+    A list of these is read as one. `columns` maps a table's own names, as in
+    `{"obs": ["angle", "speed_*"], "reward": "profit"}`, and `reward` is a formula over the columns.
+    Steps with a hole, or with a sentinel value such as -9999, are left out.
     """
     return load(source, Reading(env_id, checked_columns(columns or {}), reward, continuous))
 
 
-def load(source: Source, reading: Reading) -> Dataset:
-    dataset, notes = load_and_report(source, reading)
+def load_for_policy(
+    source: Source,
+    card: ModelCard,
+    columns: Columns | None = None,
+    reward: str | None = None,
+    needs_rewards: bool = True,
+) -> Dataset:
+    """A dataset that fits the policy, read as `policy_reading` says. Check its `has_rewards`."""
+    given = checked_columns(columns or {})
+    reading = policy_reading(source, card, given, reward, needs_rewards)
+    try:
+        dataset = load(source, reading, card)
+    except UwcqlError as error:
+        raise UwcqlError(f"{error}{inherited_advice(str(error), reading, given, reward)}") from None
+    return fitted(dataset, card, given)
+
+
+def load(source: Source, reading: Reading, card: ModelCard | None = None) -> Dataset:
+    dataset, notes = load_and_report(source, reading, card)
     for note in notes:
         logger.warning("%s", note)
     return dataset
 
 
-def load_and_report(source: Source, reading: Reading) -> tuple[Dataset, list[str]]:
-    """The dataset, and a sentence on each thing that was mended or left out."""
+def load_and_report(source: Source, reading: Reading, card: ModelCard | None = None) -> tuple[Dataset, list[str]]:
+    """The dataset, and a sentence on each thing that was mended or left out.
+
+    With a `card`, its formula may call columns that have no names by the policy's.
+    """
     formula = None if reading.reward is None else Formula(reading.reward)
-    place = _locate(source)
-    with _reading(source):
-        log = _read(place, reading)
+    if len(sources := listed(source)) > 1:
+        log = _read_several(sources, reading, formula)
+    else:
+        log = _read(locate(sources[0]), label(source), reading)
+    with errors_naming(label(source)):
+        if not log.rows.observation_names and any(names for role, names in reading.columns.items() if role != TRUSTED):
+            raise UwcqlError("it is not a table, so it has no columns to name. Leave them out.")
         if not reading.repairs:
             return log.transitions(), []
+        if card and reading.reward == card.reward_formula:
+            log = named_after(card, log)
         dataset, left_out = cleaned(log, formula, reading.columns.get(TRUSTED, []))
         return dataset, [*log.notes, *left_out]
 
 
-@contextmanager
-def _reading(source: Source) -> Iterator[None]:
-    name = source if isinstance(source, str | Path) else "the data"
-    try:
-        yield
-    except UwcqlError as error:
-        raise UwcqlError(f"Cannot use {name}: {error}") from None
-    except Exception as error:  # on damaged files, Minari, h5py and Arrow raise errors of every kind
-        if out_of_memory_cause(error):
-            raise MemoryError(f"Cannot read {name}: {first_line(error)}") from error
-        raise UwcqlError(f"Cannot read {name}, which may be damaged or cut short: {first_line(error)}") from error
+def _read(place: OneSource, name: str, reading: Reading) -> Log:
+    with errors_naming(name):
+        log = read_format(place, IN_MEMORY, reading)
+    return log.without_rewards() if reading.columns.get("reward") == [] and reading.reward is None else log
 
 
-def _read(place: Any, reading: Reading) -> Log:
-    log = read_format(place, IN_MEMORY, reading)
-    if reading.columns.keys() - {TRUSTED} and not log.rows.observation_names:
-        raise UwcqlError("it is not a table, so it has no columns to name. Leave them out.")
-    return log
-
-
-def _locate(source: Source) -> Source:
-    """The file or folder that a name stands for, collected or downloaded if need be. Data in memory is left as is."""
-    if not isinstance(source, str | Path):
-        return source
-    path = Path(source).expanduser()
-    if path.name in (minari_folder.HDF5_FILE, "metadata.json") and minari_folder.data_folder(path.parent):
-        return path.parent
-    if path.exists():
-        return path
-    name = str(source).rstrip("/")
-    folder = minari_ids.local_folder(name)
-    if minari_folder.data_folder(folder):  # Minari opens any name that it has here, even one with no version
-        return folder
-    if name == defaults.BUILTIN_DATASET:
-        return builtin_dataset()
-    if not minari_folder.DATASET_ID.fullmatch(name):
-        raise UwcqlError(
-            f"There is no file or folder {source}, and it is not a Minari id like mujoco/hopper/medium-v0."
-        )
-    minari_ids.download(name)
-    return folder
+def _read_several(sources: Sequence[OneSource], reading: Reading, formula: Formula | None) -> Log:
+    """Whatever needs many rows to be judged is judged after joining, since one file may be short."""
+    logs: dict[str, Log] = {}
+    remarks, notes, values = Remarks(), [], 0
+    for name, place in zip(labels(sources), [*map(locate, sources)], strict=True):
+        if name in logs:
+            notes.append(f"{name} is named again, and counts only once")
+            continue
+        with remarks.about(name):
+            logs[name] = _read(place, name, replace(reading, continuous=True))
+        with errors_naming(label(sources)):
+            check_size(values := values + logs[name].rows.observations.size + logs[name].rows.actions.size)
+    remarks.tell()
+    with errors_naming(label(sources)):
+        log = joined(logs, formula, reading.env_id)
+        if not reading.continuous:
+            _check_continuous(log.rows.actions)
+    return replace(log, notes=(*dict.fromkeys(notes), *log.notes))
 
 
 def describe(dataset: Dataset, env_id: str | None = None, references: tuple[float, float] | None = None) -> ModelCard:
@@ -151,47 +160,9 @@ def describe(dataset: Dataset, env_id: str | None = None, references: tuple[floa
     return card
 
 
-def load_for_policy(source: Source, card: ModelCard, columns: Columns | None = None) -> Dataset:
-    """A dataset that fits the policy. A table is read by the policy's own column names, unless `columns` differ."""
-    dataset = load_dataset(source, card.environment.id or None, policy_columns(source, card, columns))
-    sizes = dataset.observations.shape[1], dataset.actions.shape[1]
-    if sizes != (card.observation_size, card.action_size):
-        raise UwcqlError(
-            f"{dataset.name} has {sizes[0]} observations and {sizes[1]} actions, "
-            f"but the policy has {card.observation_size} and {card.action_size}."
-        )
-    patterned = {role for role, names in checked_columns(columns or {}).items() if "*" in "".join(names)}
-    # A pattern gives this table's order, which need not be that of the table that the policy learned from.
-    if "obs" in patterned and (order := positions_of(card.observation_names, dataset.observation_names)):
-        dataset = replace(
-            dataset,
-            observations=dataset.observations.take(order, axis=1),
-            next_observations=dataset.next_observations.take(order, axis=1),
-            observation_names=tuple(card.observation_names),
-        )
-    if "action" in patterned and (order := positions_of(card.action_names, dataset.action_names)):
-        dataset = replace(dataset, actions=dataset.actions.take(order, axis=1), action_names=tuple(card.action_names))
-    return dataset
-
-
-def policy_columns(source: Source, card: ModelCard, columns: Columns | None = None) -> Columns | None:
-    """The `columns` that read `source` as the policy's own data was read, with the given ones over them.
-
-    They name the card's columns one by one, since a pattern would take its order from the table.
-    """
-    trained = {role: names.split("\n") for role, names in card.columns.items()}
-    if not (tables.is_table(source) and card.action_names):
-        # Trust goes by name, so it carries over only between data that have no names of their own.
-        return columns if card.action_names or tables.is_table(source) else trained | checked_columns(columns or {})
-    exact = {"obs": card.observation_names, "action": card.action_names}
-    return (
-        trained | {role: [*map(glob.escape, names)] for role, names in exact.items()} | checked_columns(columns or {})
-    )
-
-
 def _served_bounds(actions: Floats, declared: tuple[Floats, Floats] | None) -> tuple[Floats, Floats]:
     """The lowest and highest action to serve: the declared bounds where there are any, and else the data's extremes."""
-    low, high = actions.min(axis=0), actions.max(axis=0)
+    low, high = extremes(actions)
     if declared is None:
         return low, high
     if (low < declared[0]).any() or (high > declared[1]).any():

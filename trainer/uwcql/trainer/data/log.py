@@ -1,5 +1,6 @@
 """What a reader found."""
 
+import glob
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -8,6 +9,7 @@ from numpy.typing import NDArray
 
 from uwcql.protos.card import default_names
 from uwcql.protos.tensors import Flags
+from uwcql.trainer.data.columns import matching
 from uwcql.trainer.data.dataset import STEP_ARRAYS, Dataset
 
 
@@ -30,7 +32,7 @@ class Log:
     reward_name: str = "reward"
     notes: tuple[str, ...] = ()
     place: Callable[[int], str] = "row {}".format
-    other_columns: Mapping[str, NDArray[np.float64]] = field(default_factory=dict)
+    other_columns: Mapping[str, NDArray[np.floating]] = field(default_factory=dict)
     files: Mapping[str, slice] = field(default_factory=dict)
 
     def transitions(self) -> Dataset:
@@ -45,9 +47,21 @@ class Log:
             before_holes=None if rows.before_holes is None else rows.before_holes[self.usable],
         )
 
+    def without_rewards(self) -> "Log":
+        rewards, returns = np.zeros_like(self.rows.rewards), np.zeros_like(self.rows.episode_returns)
+        return replace(self, rows=replace(self.rows, rewards=rewards, episode_returns=returns, has_rewards=False))
+
     def sensor_names(self) -> Sequence[str]:
         rows = self.rows
         return rows.observation_names or default_names(rows.observations.shape[1], rows.observation_fields)
 
     def next_sensor_names(self) -> Sequence[str]:
         return self.rows.next_observation_names or [f"next_{name}" for name in self.sensor_names()]
+
+    def is_reward(self, name: str) -> bool:
+        return position_of(name, [self.reward_name]) is not None
+
+
+def position_of(name: str, names: Sequence[str]) -> int | None:
+    """Where `name` is among `names`, in any letter case. It is no pattern."""
+    return next(iter(matching(names, [glob.escape(name)])), None)

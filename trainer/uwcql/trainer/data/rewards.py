@@ -1,7 +1,6 @@
 """A log's rewards, from its own column or from a formula, and the returns that they add up to."""
 
 import difflib
-import glob
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,23 +9,20 @@ from numpy.typing import NDArray
 from uwcql.protos.card import default_names
 from uwcql.protos.errors import UwcqlError
 from uwcql.protos.tensors import Flags, Floats
-from uwcql.trainer.data.columns import matching
 from uwcql.trainer.data.dataset import Dataset
 from uwcql.trainer.data.formula import Formula
 from uwcql.trainer.data.holes import Column
-from uwcql.trainer.data.log import Log
+from uwcql.trainer.data.log import Log, position_of
 from uwcql.trainer.data.wording import first_few
 
 
 def reward_inputs(log: Log, formula: Formula | None) -> dict[str, NDArray[np.floating]]:
     """The columns that the rewards come from, by name, but for observations and actions."""
-    logged: dict[str, NDArray[np.floating]] = {log.reward_name: log.rows.rewards} if log.rows.has_rewards else {}
+    has_rewards = log.rows.has_rewards
     if formula is None:
-        return logged
-    inputs: dict[str, NDArray[np.floating]] = dict(log.other_columns)
-    if any(_position(name, [*logged]) is not None and _position(name, [*inputs]) is None for name in formula.names):
-        inputs |= logged
-    return inputs
+        return {log.reward_name: log.rows.rewards} if has_rewards else {}
+    logged = {name: log.rows.rewards for name in formula.names if has_rewards and log.is_reward(name)}
+    return {**logged, **log.other_columns}
 
 
 def worked_out(formula: Formula, log: Log, columns: Sequence[Column], needed: Flags) -> Floats:
@@ -54,7 +50,7 @@ def _column(name: str, log: Log, columns: Sequence[Column]) -> Column:
     names, sensors = [column.name for column in columns], log.sensor_names()
     numbered = [] if log.rows.observation_names else default_names(len(sensors), ())
     for known in (names, _with_next(sensors), _with_next(numbered)):
-        if (index := _position(name, known)) is not None:
+        if (index := position_of(name, known)) is not None:
             return columns[index]
     by_lower_case = {known.lower(): known for known in names}
     nearest = difflib.get_close_matches(name.lower(), by_lower_case, n=1)
@@ -67,10 +63,6 @@ def _column(name: str, log: Log, columns: Sequence[Column]) -> Column:
 
 def _with_next(sensors: Sequence[str]) -> list[str]:
     return [*sensors, *(f"next_{sensor}" for sensor in sensors)]
-
-
-def _position(name: str, names: Sequence[str]) -> int | None:
-    return next(iter(matching(names, [glob.escape(name)])), None)
 
 
 def returns(rows: Dataset, usable: Flags, rewards: Floats, doubtful: Flags) -> NDArray[np.float64]:

@@ -14,9 +14,11 @@ from uwcql.trainer.data.dataset import Dataset
 from uwcql.trainer.data.glitches import plausible_range
 from uwcql.trainer.data.loading import Source, describe, load_and_report
 from uwcql.trainer.data.reading import Reading
+from uwcql.trainer.data.reductions import by_column, extremes
 from uwcql.trainer.data.wording import first_few
 
 FEW_TRANSITIONS = 5000
+_FIRST_LOOK_ROWS = 1000
 
 
 def summarize_dataset(
@@ -30,7 +32,9 @@ def summarize_dataset(
     env_id = import_environment(env) if env else None
     dataset, notes = load_and_report(source, Reading(env_id, checked_columns(columns or {}), reward, continuous))
     card = describe(dataset, env_id, references)
-    whole = dataset.whole_episodes()
+    has_rewards = dataset.has_rewards
+    # An environment's reference returns are of its own reward, and say nothing of a formula's.
+    score = normalized_score(card.dataset.mean_return, card.reference_returns) if references or not reward else None
     ranges = {
         "observations": _ranges(dataset.observations, card.observation_names),
         "actions": _ranges(dataset.actions, dataset.named_actions()),
@@ -44,11 +48,12 @@ def summarize_dataset(
         "terminals": card.dataset.terminals,
         "observation_size": card.observation_size,
         "action_size": card.action_size,
-        "mean_return": card.dataset.mean_return,
-        "normalized_score": normalized_score(card.dataset.mean_return, card.reference_returns),
-        "returns": _spread(dataset.episode_returns[whole]),
+        "period": dataset.period or None,
+        "mean_return": card.dataset.mean_return if has_rewards else None,
+        "normalized_score": score if has_rewards else None,
+        "returns": _spread(dataset.episode_returns[dataset.whole_episodes()]) if has_rewards else None,
         "lengths": _spread(dataset.episode_lengths),
-        "rewards": _spread(dataset.rewards),
+        "rewards": _spread(dataset.rewards) if has_rewards else None,
         **ranges,
         "warnings": [*notes, *_suspicions(dataset, card, ranges["observations"], ranges["actions"])],
     }
@@ -59,8 +64,16 @@ def _spread(values: np.ndarray) -> dict[str, float]:
 
 
 def _ranges(rows: Floats, names: Sequence[str]) -> dict[str, dict[str, float]]:
-    columns = zip(names, rows.min(0).tolist(), rows.mean(0, np.float64).tolist(), rows.max(0).tolist(), strict=True)
+    (lows, highs), means = extremes(rows), by_column(np.add, rows, np.float64) / len(rows)
+    columns = zip(names, lows.tolist(), means.tolist(), highs.tolist(), strict=True)
     return {name: {"min": low, "mean": mean, "max": high} for name, low, mean, high in columns}
+
+
+def _always_rises(dataset: Dataset, column: int) -> bool:
+    return all(
+        ((dataset.next_observations[rows, column] > dataset.observations[rows, column]) | dataset.terminals[rows]).all()
+        for rows in (slice(_FIRST_LOOK_ROWS), slice(None))  # the first few settle it for nearly every sensor
+    )
 
 
 def _suspicions(
@@ -84,17 +97,21 @@ def _suspicions(
     bounded = zip(actions.items(), card.action_low, card.action_high, strict=True)
     clipped = [name for (name, each), low, high in bounded if each["min"] < low or each["max"] > high]
     yield from about("These actions pass their bounds, and will be clipped", clipped)
-    rises = np.ravel((dataset.next_observations > dataset.observations)[~dataset.terminals].all(0))
     yield from about(
         "These sensors rise at every step, like a clock",
-        [name for name, rise in zip(observations, rises, strict=True) if rise],
+        [name for column, name in enumerate(observations) if _always_rises(dataset, column)],
     )
     alike: dict[tuple[float, ...], list[str]] = {}
     for name, each in columns.items():
-        alike.setdefault(tuple(each.values()), []).append(name)
+        alike.setdefault((each["min"], float(np.float32(each["mean"])), each["max"]), []).append(name)
     for (low, _, high), names in alike.items():
         yield from about("These columns seem to be copies", names if len(names) > 1 and low < high else [])
-    if dataset.rewards.min() == dataset.rewards.max() and not card.dataset.terminals:
+    if not dataset.has_rewards:
+        yield (
+            "There is no reward, which training needs unless it is --algo bc. "
+            "Name its column with --column reward=NAME, or give a formula with --reward"
+        )
+    elif dataset.rewards.min() == dataset.rewards.max() and not card.dataset.terminals:
         yield "Every reward is the same and no episode terminates, so no action is better than another"
     if fragments := int((~dataset.whole_episodes()).sum()):
         yield f"{fragments} episodes are cut off early, and are left out of the returns"

@@ -29,7 +29,8 @@ def write_curves(outcomes: list[Outcome], path: Path) -> None:
         axes.set_title(dataset, fontsize="medium", parse_math=False)
         if finished_runs := finished(row):
             result = finished_runs[0]
-            axes.axhline(result.dataset_return if result.dataset_score is None else result.dataset_score, **_DATA_STYLE)
+            if result.dataset_mark is not None:
+                axes.axhline(result.dataset_mark, **_DATA_STYLE)
             axes.set_ylabel("return" if result.score is None else "score")
         else:
             axes.text(0.5, 0.5, "failed", horizontalalignment="center")

@@ -65,6 +65,11 @@ class Result(BaseModel):
     returns: list[float] = Field(min_length=1)
     mean_return: float
     score: float | None
-    dataset_return: float
+    dataset_return: float | None  # None if the data has no rewards, or a formula's in place of the environment's
     dataset_score: float | None
     curve: list[Point]
+
+    @property
+    def dataset_mark(self) -> float | None:
+        """The dataset's score or, with no reference returns, its return."""
+        return self.dataset_return if self.dataset_score is None else self.dataset_score

@@ -14,6 +14,7 @@ from uwcql.protos.errors import UwcqlError
 from uwcql.support import defaults
 from uwcql.trainer.algorithms import PRESETS
 from uwcql.trainer.algorithms.recipes import ALGORITHMS, algorithms_that_read, parse_config, used_settings
+from uwcql.trainer.data.formula import Formula
 from uwcql.trainer.data.readers.minari_folder import DATASET_ID, data_folder
 from uwcql.trainer.data.readers.tables import is_table
 from uwcql.trainer.settings.config import TrainConfig
@@ -93,6 +94,8 @@ def read_jobs(path: Path, out: Path, data: Path, env: str | None) -> list[Job]:
 def _run_settings(settings: dict[str, Any], source: str, seed: int) -> dict[str, Any]:
     config = parse_config({"threads": 1, **settings, "dataset": source, "seed": seed})
     given_references(config.references)  # raises if they are in the wrong order
+    if config.reward is not None:
+        Formula(config.reward)  # raises if it cannot be read
     if config.columns and not is_table(source):  # a plan may mix tables with other datasets
         config = config.model_copy(update={"columns": None})
     return used_settings(config)
@@ -171,12 +174,16 @@ def _is_dataset(path: Path) -> bool:
     return path.name.lower().endswith(DATASET_FILES) and not path.name.startswith(".")
 
 
+def _stem(path: Path) -> str:
+    return Path(path.stem).stem if path.suffix.lower() == ".gz" else path.stem
+
+
 def _labels(sources: set[str]) -> dict[str, str]:
     """Each source's name in the tables: a file's stem, a folder's name, or the Minari id itself."""
     owners: dict[str, str] = {}
     for source in sorted(sources):
         path = Path(source)
-        label = source if not path.is_absolute() else path.stem if path.is_file() else path.name
+        label = source if not path.is_absolute() else _stem(path) if path.is_file() else path.name
         if label in owners:
             raise UwcqlError(f"{owners[label]} and {source} would share the name {label}. Rename or link one of them.")
         owners[label] = source

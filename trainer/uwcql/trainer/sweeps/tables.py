@@ -65,9 +65,8 @@ def write_markdown(outcomes: list[Outcome], path: Path) -> str:
         label, own = _escaped(dataset), ""
         gap = _width([fmean(values) for results in row.values() if (values := _scores_or_returns(results))])
         if results := finished(row):
-            score = results[0].dataset_score
-            label += " (returns)" * (score is None)
-            own = number(results[0].dataset_return if score is None else score, gap)
+            label += " (returns)" * (results[0].score is None)
+            own = "" if (mark := results[0].dataset_mark) is None else number(mark, gap)
         rows.append([label, own, *(_cell(row.get(name, []), gap) for name in algorithms)])
     rows += _mean_rows(cells, algorithms)
     columns = [[outcome for outcome in outcomes if outcome.job.algorithm == name] for name in algorithms]

@@ -48,14 +48,15 @@ def _train_and_score(job: Job) -> None:
     with using_threads(config.threads):
         returns = run.agent().returns(environment, range(job.evaluation_seed, job.evaluation_seed + job.episodes))
     evaluations = [line for line in run.logged() if "mean_return" in line]
+    is_comparable = not (card.dataset.lacks_rewards or card.reward_formula)
     result = Result(
         request=job.request(),
         seconds=checkpoint.seconds,
         returns=returns,
         mean_return=statistics.fmean(returns),
         score=normalized_score(statistics.fmean(returns), references),
-        dataset_return=card.dataset.mean_return,
-        dataset_score=normalized_score(card.dataset.mean_return, references),
+        dataset_return=card.dataset.mean_return if is_comparable else None,
+        dataset_score=normalized_score(card.dataset.mean_return, references) if is_comparable else None,
         curve=[Point(line["seconds"], line["mean_return"], line["normalized_score"]) for line in evaluations],
     )
     with staged(job.folder / RESULT) as path:

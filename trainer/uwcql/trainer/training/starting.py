@@ -19,7 +19,8 @@ from uwcql.trainer.algorithms.recipes import parse_config, validated
 from uwcql.trainer.data.columns import checked_columns
 from uwcql.trainer.data.dataset import Dataset
 from uwcql.trainer.data.holding_out import held_out_rows
-from uwcql.trainer.data.loading import IN_MEMORY, Source, describe, load, load_dataset, policy_columns
+from uwcql.trainer.data.loading import IN_MEMORY, Source, describe, load, load_dataset
+from uwcql.trainer.data.policy_data import policy_reading
 from uwcql.trainer.data.reading import Reading
 from uwcql.trainer.hardware.cpu import using_threads
 from uwcql.trainer.runs.folder import FORMAT_KEY, RunFolder
@@ -168,7 +169,7 @@ def _as_started_on(source: Source, config: TrainConfig, card: ModelCard) -> Data
 
     A run's bounds, scales and held-out episodes fit only the very rows and columns that it began with.
     """
-    columns = policy_columns(source, card)
+    columns = policy_reading(source, card).columns
     with suppress(UwcqlError):  # an error recurs below, unless sentinels alone caused it
         if (dataset := load_dataset(source, config.env, columns)).summary().checksum == card.dataset.checksum:
             return dataset
