@@ -203,11 +203,8 @@ def test_a_step_column_orders_shuffled_rows():
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        (with_line(4, "2,2.5,,-0.5,3,0,0"), "line 4, column obs_1 is empty"),
-        ("Title\n\n" + with_line(4, ",,\n\n \n2,2.5,12,NaN,3,0,0"), "line 9, column action_0 has nan"),
         (with_line(4, "2,2.5,12,left,3,0,0"), "line 4, column action_0 has 'left', which is not a number"),
         (with_line(4, "2,2.5,1e39,0,3,0,0"), "line 4, column obs_1 has 1e"),
-        (with_line(4, ",2.5,12,0,3,0,0"), "line 4, column episode is empty"),
         (with_line(4, "2,2.5,12,0,3,2,0"), "line 4, column terminated has 2"),
         (with_line(4, "2,2.5,12,0,3,1,0"), "line 4, column terminated ends an episode that goes on in line 5"),
         (CLEAN[:-10], "line 8 has 4 cells, but the header has 7"),
@@ -217,12 +214,12 @@ def test_a_step_column_orders_shuffled_rows():
         (CLEAN.replace("terminated", "done"), "say --column terminated=done"),
         (CLEAN.replace("episode", "Episode ID"), "say --column episode=Episode ID"),
         (CLEAN.replace("obs_1", "OBS_0"), "obs_0 comes twice"),
-        (CLEAN.replace("reward", "profit"), "no column for reward.*Its columns are episode, obs_0"),
+        (CLEAN.replace("action_0", "valve"), "no column for action.*Its columns are episode, obs_0"),
         (CLEAN.replace("truncated", "next_obs_0"), "no column next_obs_1"),
         (CLEAN.encode("utf-16"), "not UTF-8"),
         (HEADER, "no rows"),
         ('obs,action,reward,note\n1,0.5,1,"stuck\n2,0.6,1,\n3,0.7,1,\n', "line 2, column note opens a quotation mark"),
-        ("time,obs,action,reward\n1,1,0.5,1\n2,,,\n3,1,0.6,1", "line 3, column obs is empty"),
+        ("time,obs,action,reward\n1,1,0.5,1\n2,,,\n3,1,0.6,1", r"over a fifth: obs has no reading in 1 row \(line 3\)"),
         ("obs;action;reward\n999;5;1\n1.000;7;1", "could mark decimals or thousands"),
         ("step,obs,action,reward\n2,1,0.5,1\n1,1,0.6,1", "the step does not rise"),
         ("", "is empty"),
@@ -235,15 +232,28 @@ def test_a_bad_table_is_refused_with_its_place(text, cause):
         load(text)
 
 
+@pytest.mark.parametrize(
+    ("text", "place"),
+    [
+        (with_line(4, "2,2.5,,-0.5,3,0,0"), "obs_1 has no reading in 1 row (line 4)"),
+        ("Title\n\n" + with_line(4, ",,\n\n \n2,2.5,12,NaN,3,0,0"), "action_0 has no reading in 1 row (line 9)"),
+        (with_line(4, ",2.5,12,0,3,0,0"), "1 row where episode has no reading, and cut there: line 4"),
+    ],
+)
+def test_a_hole_costs_its_step_and_is_reported_with_its_place(text, place, caplog):
+    assert load(text).observations[:, 0].tolist() == [0.5, 1.5, 3.5, 5.5]
+    assert place in caplog.text
+
+
 def test_line_numbers_hold_across_blocks(monkeypatch):
     monkeypatch.setattr(csv_file, "BLOCK_BYTES", 100)
-    with pytest.raises(UwcqlError, match="line 202, column reward is empty"):
-        load("obs,action,reward\n" + "0.5,0.25,1\n,\n\n0.5,0.75,1\n" * 50 + "1,0.5,\n")
+    with pytest.raises(UwcqlError, match="line 202, column reward has 'high'"):
+        load("obs,action,reward\n" + "0.5,0.25,1\n,\n\n0.5,0.75,1\n" * 50 + "1,0.5,high\n")
 
 
 def test_other_bad_files_name_the_array_or_column(monkeypatch):
     columns = {"obs_0": [0.5, None], "action": [0.1, 0.2], "reward": [1, 2]}
-    for name, change in [("null", {}), ("image", {"obs_0": [[1, 2], [3, 4]]})]:
+    for name, change in [("null", {}), ("image", {"obs_0": [[[1, 2]], [[3, 4]]]})]:
         pyarrow.parquet.write_table(pa.table(columns | change), f"{name}.parquet")
     np.savez("pickle.npz", **point_arrays(1) | {"observations": np.array([{}] * 20)})
     np.savez(whole := io.BytesIO(), **point_arrays(1))
@@ -252,8 +262,8 @@ def test_other_bad_files_name_the_array_or_column(monkeypatch):
     write_hdf5("discrete.h5", point_arrays(1) | {"discrete_action": True})
     write_hdf5("uneven.h5", {"num_episodes": 1, "observations_0": [[1.0]], "actions_0": [[1.0]], "rewards_0": [1.0, 2]})
     for source, cause in [
-        ("null.parquet", "row 1, column obs_0 is empty"),
-        ("image.parquet", "obs_0 holds list.*not lists or images"),
+        ("null.parquet", r"over a fifth: obs_0 has no reading in 1 row \(row 1\)"),
+        ("image.parquet", "obs_0 holds list.*not images"),
         ("pickle.npz", "observations is not an array of numbers"),
         ("cut.npz", "cut short"),
         ("cut.parquet", "cut short"),

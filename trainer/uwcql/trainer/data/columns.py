@@ -1,15 +1,13 @@
 """Which of a table's columns play which role."""
 
+import difflib
 import glob
-import logging
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 
 from uwcql.protos.errors import UwcqlError
-
-logger = logging.getLogger(__name__)
 
 # The columns that a user gives for each role, as names or as patterns with `*`.
 Columns = Mapping[str, str | Sequence[str]]
@@ -20,14 +18,19 @@ USUAL_NAMES = {
     "reward": ["reward"],
     "episode": ["episode"],
     "step": ["step"],
+    "time": [],
     "terminated": ["terminated"],
     "truncated": ["truncated"],
     "next_obs": [],  # each observation's name with `next_` before it
 }
 # Given like a role, but not one: it lists columns whose every value is real, however much it looks like a sentinel.
 TRUSTED = "trusted"
-REQUIRED = ("obs", "action", "reward")
-SINGLE = ("reward", "episode", "step", "terminated", "truncated")
+# Nor is this one: it says in which order the clock's dates have the day, the month and the year.
+DATES, DATE_ORDERS = "dates", ("dmy", "mdy", "ymd")
+REQUIRED = ("obs", "action")
+MEASURED = (*REQUIRED, "reward")
+FLAGS = ("terminated", "truncated")
+SINGLE = ("reward", "episode", "step", *FLAGS)
 # Names that may stand for a role. Ignoring such a column could join episodes or hide falls, so the user is asked.
 _AMBIGUOUS_NAMES = {
     "episode": r"(episode|ep|run|trial|traj|trajectory)[_-]?(id|index|idx|no|number)?|episodes",
@@ -38,16 +41,21 @@ _AMBIGUOUS_NAMES = {
 
 def checked_columns(columns: Columns) -> dict[str, list[str]]:
     """The user's columns as a list of names for each role, with the roles checked and in their usual spelling."""
-    checked = {}
+    checked, known = {}, (*USUAL_NAMES, TRUSTED, DATES)
     for key, names in columns.items():
         role = re.sub(r"observations?", "obs", str(key).strip().lower().replace("-", "_"))
-        role = role if role in USUAL_NAMES else role.removesuffix("s")
-        if role not in (*USUAL_NAMES, TRUSTED):
-            raise UwcqlError(f"There is no column role {key!r}. The roles are {', '.join(USUAL_NAMES)}, {TRUSTED}.")
+        role = role if role in known else role.removesuffix("s")
+        if role not in known:
+            raise UwcqlError(f"There is no column role {key!r}. The roles are {', '.join(known)}.")
         listed = [names] if isinstance(names, str) else names
         if not isinstance(listed, Sequence) or not all(isinstance(name, str) for name in listed):
             raise UwcqlError(f"The columns for {role} must be a name or a list of names, not {names!r}.")
         checked[role] = [name.strip() for name in listed if name.strip()]
+    if (order := ",".join(checked.get(DATES, []))) and order.lower() not in DATE_ORDERS:
+        raise UwcqlError(
+            f"{DATES} is the order of day, month and year, so it is one of {', '.join(DATE_ORDERS)}, not {order!r}. "
+            "To name the clock, say --column time=NAME."
+        )
     return checked
 
 
@@ -90,9 +98,13 @@ def _in_policy_order(header: Sequence[str], patterns: Sequence[str], columns: li
     return columns if spelled_out.issuperset(map(_key, patterns)) else _numbers_sorted(names, sorted(columns))
 
 
+def _listing(header: Sequence[str]) -> str:
+    return ", ".join(name for name in header[:30] if name)[:400] + ", ..." * (len(header) > 30)
+
+
 def assign_roles(header: Sequence[str], given: Mapping[str, list[str]]) -> dict[str, list[int]]:
     """The positions of each role's columns. A role with no columns, or given an empty list of names, is left out."""
-    listing = ", ".join(name for name in header[:30] if name)[:400] + ", ..." * (len(header) > 30)
+    listing = _listing(header)
     roles = {role: matching(header, given.get(role, usual)) for role, usual in USUAL_NAMES.items()}
     for role in USUAL_NAMES:
         if absent := [pattern for pattern in given.get(role, ()) if not matching(header, [pattern])]:
@@ -114,6 +126,9 @@ def assign_roles(header: Sequence[str], given: Mapping[str, list[str]]) -> dict[
             raise UwcqlError(
                 f"{role} is one column, but {', '.join(header[index] for index in roles[role])} all match."
             )
+    if len(roles["time"]) > 2:
+        matches = ", ".join(header[index] for index in roles["time"])
+        raise UwcqlError(f"time is one column, or a date and a time of day, but {matches} all match.")
     if roles["next_obs"] and len(roles["next_obs"]) != len(roles["obs"]):
         raise UwcqlError(f"it has {len(roles['obs'])} columns for obs, and {len(roles['next_obs'])} for next_obs.")
     # Reorder only after pairing, because next observations that names do not pair are paired in the order given.
@@ -130,9 +145,25 @@ def assign_roles(header: Sequence[str], given: Mapping[str, list[str]]) -> dict[
                 f"it has a column {ambiguous[0]} but none for {role}. "
                 f"If that is it, say --column {role}={ambiguous[0]}; if not, --column {role}=."
             )
-    if unused:
-        logger.info("Leaving out the columns %s", ascii(unused[:20]))
     return {role: indices for role, indices in roles.items() if indices}
+
+
+def formula_columns(header: Sequence[str], roles: Mapping[str, list[int]], names: Sequence[str]) -> dict[str, int]:
+    """The position of each of a reward formula's `names` that is no observation, action or next observation."""
+    keys, found = [*map(_key, header)], {}
+    held = {keys[index] for role in (*REQUIRED, "next_obs") for index in roles.get(role, [])}
+    for name in (name for name in names if _key(name) not in held):
+        if keys.count(key := _key(name)) > 1:
+            raise UwcqlError(f"the column {name} comes twice.")
+        if key in keys:
+            found[name] = keys.index(key)
+        elif key not in (f"next_{keys[index]}" for index in roles["obs"]):
+            nearest = difflib.get_close_matches(key, keys, n=1)
+            hint = f"Did you mean `{header[keys.index(nearest[0])].strip()}`? " if nearest else ""
+            raise UwcqlError(
+                f"it has no column {name!r}, which the reward formula uses. {hint}Its columns are {_listing(header)}."
+            )
+    return found
 
 
 def _next_observations(header: Sequence[str], observations: list[int]) -> list[int]:

@@ -1,5 +1,7 @@
-"""A table's cells as numbers, with errors that name the cell."""
+"""A table's cells as numbers, with NaN where there is no reading, and with errors that name the cell."""
 
+import re
+import shlex
 from bisect import bisect_left
 from collections.abc import Callable
 
@@ -19,6 +21,22 @@ _TRUE, _FALSE = pa.array(["true", "yes"]), pa.array(["false", "no"])
 _OVERFLOW = 2.0**128 - 2.0**103
 _MAY_GROUP_THOUSANDS = r"^\s*[+-]?[1-9]\d{0,2}[.,]\d{3}\s*$"
 
+# What historians, spreadsheets and programs write in place of a reading. Other words may stand for a value, as
+# "closed" does, and a phrase with a digit may hold one.
+_NO_READING_WORDS = (
+    r"bad\w*|time[d\s_-]*out|\w*fail\w*|err(or)?|fault\w*|invalid|undefined|unknown|missing|absent|empty|blank|void"
+    r"|n\s*[/.]?\s*[ad]|nat|null|nil|none|no[\s_-]*(good|data|value|result|sample|signal|reading|comm|conn)\w*"
+    r"|not[\s_-]*(a\b|av|conn|found|init|meas|valid)\w*|unavailable|uncertain\w*|questionable|suspect|stale"
+    r"|shut\w*|off[\s_-]?line|disconn\w*|disabled|inactive|scan[\s_-]*off|out[\s_-]*of[\s_-]*(serv|range)\w*"
+    r"|(over|under)[\s_-]*(range|flow\w*)|(pt|point)[\s_-]*created|configure|comm[s\s_-]*(lost|loss)|unit[\s_-]*down"
+    r"|off[\s_-]?scan|wrong[\s_-]*type|calibrat\w*|maintenance"
+)
+_NO_READING = (
+    rf"(?i)^\s*([^\pL\pN]*|(\[-?\d+\])?(\D*[^\pL\pN])?({_NO_READING_WORDS})([^\pL\pN]\D*)?"
+    r"|#\pL.*|err:\d+|-?1[.,]#(ind|inf|[qs]nan)\d*|[+-]?(nan|inf|infinity)|\\N)\s*$"
+)
+_MOST_REMEMBERED = 1000
+
 
 class CellReader:
     """Converts one table's cells to numbers. They may have decimal points or decimal commas, but not both."""
@@ -27,36 +45,29 @@ class CellReader:
         # The marks known to be decimal ones. The other may group thousands, until a number shows that it does not.
         self._decimal_marks = {usual_mark}
         self._examples: dict[str, str] = {}
+        # The texts that have stood for no reading so far. Looking these up costs far less than matching every cell.
+        self._holes = pa.array([], pa.string())
 
     def numbers(self, cells: pa.Array, name: str, place: Place) -> Doubles:
-        cells = _plain(cells)
-        check_filled(cells, name, place)
+        cells = plain(cells)
         if pa.types.is_string(cells.type):
             values = self._from_text(cells, name, place)
-        elif any(
-            is_kind(cells.type)
-            for is_kind in (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean, pa.types.is_decimal)
-        ):
-            values = cells.cast(pa.float64(), safe=False).to_numpy()
+        elif holds_numbers(cells.type):
+            values = cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+        elif pa.types.is_temporal(cells.type):
+            raise UwcqlError(f"the column {name} holds {cells.type}, which is not a number. {_as_clock(name)}")
         else:
             raise UwcqlError(
-                f"the column {name} holds {cells.type}. uwcql needs one number in each cell, not lists or images."
+                f"the column {name} holds {cells.type}. "
+                "uwcql needs one number in each cell, or a flat list of them, not images or records."
             )
-        if (bad := np.flatnonzero(~(np.abs(values) < _OVERFLOW))).size:
-            raise UwcqlError(
-                f"{place(int(bad[0]))}, column {name} has {values[bad[0]]}. Repair it, or end the episode before it."
-            )
-        return values
-
-    def flags(self, cells: pa.Array, name: str, place: Place) -> Doubles:
-        if pa.types.is_string((cells := _plain(cells)).type):
-            words = pc.utf8_lower(pc.utf8_trim_whitespace(cells))
-            cells = pc.if_else(pc.is_in(words, _TRUE), "1", pc.if_else(pc.is_in(words, _FALSE), "0", words))
-        values = CellReader().numbers(cells, name, place)  # a new reader: a flag's 1.0 must not set the decimal mark
-        if (odd := np.flatnonzero((values != 0) & (values != 1))).size:
-            raise UwcqlError(
-                f"{place(int(odd[0]))}, column {name} has {values[odd[0]]:g}, where only 0, 1, true or false can stand."
-            )
+        if (is_huge := np.abs(values) >= _OVERFLOW).any():
+            if (bad := np.flatnonzero(is_huge & np.isfinite(values))).size:
+                raise UwcqlError(
+                    f"{place(int(bad[0]))}, column {name} has {values[bad[0]]}, which is too large for float32. "
+                    "Repair it, or empty the cell."
+                )
+            values = np.where(is_huge, np.nan, values)
         return values
 
     def finish(self) -> None:
@@ -73,20 +84,23 @@ class CellReader:
             )
 
     def _from_text(self, cells: pa.Array, name: str, place: Place) -> Doubles:
+        if len(self._holes):
+            cells = pc.if_else(pc.is_in(cells, self._holes), None, cells)
+        text = pc.replace_substring(cells, ",", ".") if "," in self._examples else cells
+        if (values := _parsed(text)) is None:
+            is_hole = has_no_reading(cells)
+            self._holes = pa.concat_arrays([self._holes, cells.filter(is_hole).drop_null().unique()])[:_MOST_REMEMBERED]
+            cells = pc.if_else(is_hole, None, cells)
+            text = pc.replace_substring(pc.utf8_trim_whitespace(cells), "\N{MINUS SIGN}", "-")
+            values = _parsed(text := pc.replace_substring(text, ",", "."))
+        if values is None:
+            at = bisect_left(range(len(text)), True, key=lambda last: _parsed(text[: last + 1]) is None)
+            cell = cells[at].as_py()[:40]
+            raise UwcqlError(f"{place(at)}, column {name} has {cell!r}, which is not a number. {_advice(cell, name)}")
         for mark in ".,":
             is_settled = mark in self._examples and mark in self._decimal_marks
             if not is_settled and mark.encode() in (cells.buffers()[2] or pa.py_buffer(b"")).to_pybytes():
                 self._note_mark(mark, cells, name, place)
-        text = pc.replace_substring(cells, ",", ".") if "," in self._examples else cells
-        values = _parsed(text)
-        if (
-            values is None
-            and (values := _parsed(text := pc.replace_substring(pc.utf8_trim_whitespace(text), "\N{MINUS SIGN}", "-")))
-            is None
-        ):
-            at = bisect_left(range(len(text)), True, key=lambda last: _parsed(text[: last + 1]) is None)
-            found = f"has {cells[at].as_py()[:40]!r}, which is not a number" if text[at].as_py() else "is empty"
-            raise UwcqlError(f"{place(at)}, column {name} {found}.")
         return values
 
     def _note_mark(self, mark: str, cells: pa.Array, name: str, place: Place) -> None:
@@ -97,21 +111,61 @@ class CellReader:
                 self._decimal_marks.add(mark)
 
 
-def check_filled(cells: pa.Array, name: str, place: Place) -> None:
-    if cells.null_count:
-        raise UwcqlError(f"{place(pc.index(cells.is_null(), True).as_py())}, column {name} is empty.")
+def flags(cells: pa.Array, name: str, place: Place) -> Doubles:
+    if pa.types.is_string((cells := plain(cells)).type):
+        distinct = cells.dictionary_encode()
+        words = pc.utf8_lower(pc.utf8_trim_whitespace(distinct.dictionary))
+        digits = pc.if_else(pc.is_in(words, _TRUE), "1", pc.if_else(pc.is_in(words, _FALSE), "0", words))
+        cells = digits.take(distinct.indices)
+    values = CellReader().numbers(cells, name, place)  # a new reader: a flag's 1.0 must not set the decimal mark
+    if (odd := np.flatnonzero((values != 0) & (values != 1) & ~np.isnan(values))).size:
+        raise UwcqlError(
+            f"{place(int(odd[0]))}, column {name} has {values[odd[0]]:g}, where only 0, 1, true or false can stand."
+        )
+    return values
 
 
-def _plain(cells: pa.Array) -> pa.Array:
+def has_no_reading(text: pa.Array) -> pa.Array:
+    return pc.match_substring_regex(text, _NO_READING).fill_null(True)
+
+
+def is_number(cell: str) -> bool:
+    return bool(re.fullmatch(r"\s*[-+\N{MINUS SIGN}]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?\s*", cell))
+
+
+def looks_like_a_time(cell: str) -> bool:
+    return bool(re.search(r"\d:\d\d|\d([-/.])(\d\d?|[A-Za-z]{3})\1\d\d(\d\d)?(?!\d)", cell))
+
+
+def holds_numbers(kind: pa.DataType) -> bool:
+    types = pa.types
+    return any(
+        test(kind) for test in (types.is_integer, types.is_floating, types.is_boolean, types.is_decimal, types.is_null)
+    )
+
+
+def _advice(cell: str, name: str) -> str:
+    if looks_like_a_time(cell):
+        return _as_clock(name)
+    if re.search(r"\d", cell):
+        return "Save numbers plain, with no unit and no grouping."
+    return "If it means that there was no reading, empty such cells."
+
+
+def _as_clock(name: str) -> str:
+    return f"If it is the clock, say --column {shlex.quote(f'time={name}')}."
+
+
+def plain(cells: pa.Array) -> pa.Array:
     """The cells with any dictionary encoding undone, and any text as Arrow's ordinary string type."""
     if pa.types.is_dictionary(cells.type):
-        return _plain(_plain(cells.dictionary).take(cells.indices))
+        return plain(plain(cells.dictionary).take(cells.indices))
     return cells.cast(pa.string()) if cells.type in (pa.large_string(), pa.string_view()) else cells
 
 
 def _parsed(text: pa.Array) -> Doubles | None:
     try:
-        values: Doubles = text.cast(pa.float64()).to_numpy()
+        values: Doubles = text.cast(pa.float64()).to_numpy(zero_copy_only=False)
     except pa.ArrowInvalid:
         return None
     return values

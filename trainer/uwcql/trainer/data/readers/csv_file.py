@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from uwcql.protos.errors import UwcqlError
-from uwcql.trainer.data.columns import REQUIRED, USUAL_NAMES, matching
+from uwcql.trainer.data.columns import MEASURED, REQUIRED, USUAL_NAMES, matching
 
 SEPARATORS = ",;\t|"
 MAX_BYTES = 24 * 10**9
@@ -39,7 +39,7 @@ class CsvFile:
 
         def header_likeness(candidate: tuple[int, str, list[str]]) -> tuple[int, int]:
             cells = candidate[2]
-            roles = sum(bool(matching(cells, given.get(role, USUAL_NAMES[role]))) for role in REQUIRED)
+            roles = sum(bool(matching(cells, given.get(role, USUAL_NAMES[role]))) for role in MEASURED)
             return roles * (len(cells) >= len(REQUIRED)), sum(bool(re.match(r"\s*[^\W\d]", cell)) for cell in cells)
 
         self._header_line, self.separator, self.header = max(candidates, key=header_likeness)
@@ -56,6 +56,7 @@ class CsvFile:
             return "error" if row.text.strip(f'{self.separator} \t"') else "skip"
 
         names = [str(index) for index in range(len(self.header))]
+        others = sorted(set(range(len(names))) - set(wanted))
         options = (
             pyarrow.csv.ReadOptions(
                 use_threads=False, block_size=BLOCK_BYTES, skip_rows=self._header_line, column_names=names
@@ -81,8 +82,8 @@ class CsvFile:
                 if pc.any(_is_blank(batch.column(0))).as_py():
                     filled = pc.invert(reduce(pc.and_, map(_is_blank, batch.columns)))
                     batch, lines = batch.filter(filled), lines[filled.to_numpy(zero_copy_only=False)]
-                columns = {names[index]: batch.column(index).cast(pa.string()) for index in wanted}
-                yield pa.record_batch(columns | {name: batch[name] for name in names if name not in columns}), lines
+                columns = [batch.column(index).cast(pa.string()) for index in wanted]
+                yield pa.record_batch(columns + batch.select(others).columns, [*map(str, [*wanted, *others])]), lines
         except pa.ArrowInvalid as error:
             if misfits and "Expected" in str(error):
                 row = misfits[-1]

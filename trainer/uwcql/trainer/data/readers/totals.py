@@ -1,6 +1,5 @@
 """Leaving out the rows of totals and averages that people add to a table, since those are not steps."""
 
-import logging
 import math
 import re
 from collections import deque
@@ -10,8 +9,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-
-logger = logging.getLogger(__name__)
 
 # Some rows of a table, and those rows' numbers.
 Batch = tuple[pa.RecordBatch, np.ndarray]
@@ -41,8 +38,8 @@ class Totals:
     def count(self, column: int, values: np.ndarray) -> None:
         """Add to a column's running sum. The reader passes in the values it parsed, so no cell is parsed twice."""
         if column in self._sums:
-            self._sums[column] += values.sum()
-            self._sizes[column] = max(self._sizes[column], values.max(), -values.min())
+            self._sums[column] += np.nansum(values)
+            self._sizes[column] = np.fmax.reduce(np.abs(values), initial=self._sizes[column])
 
     def without(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         """Yield the batches without their rows of totals. The last rows are held back until the table ends."""
@@ -59,9 +56,11 @@ class Totals:
             end = start + self._steps_among(last.slice(start), last.slice(max(0, start - COMPARED_ROWS)))
             yield from _batches_between(last, numbers, start, end)
             self._left_out += numbers[end:].tolist()
+
+    def notes(self) -> Iterator[str]:
         if self._left_out:
             more = f", and {len(self._left_out) - 1} more like it" * (len(self._left_out) > 1)
-            logger.info("Leaving out %s %d, which sums up other rows%s", self._row_word, min(self._left_out), more)
+            yield f"Left out {self._row_word} {min(self._left_out)}, which sums up other rows{more}"
 
     def _without_subtotals(self, rows: pa.RecordBatch, numbers: np.ndarray) -> Batch:
         """The batch without its subtotals, such as the "3 Total" that a spreadsheet puts under episode 3."""

@@ -1,0 +1,85 @@
+"""Some of a table's rows, in some order, with ways to compare each with the next."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from uwcql.protos.tensors import Flags
+from uwcql.trainer.data.columns import FLAGS, MEASURED
+from uwcql.trainer.data.readers.cells import Doubles, Place
+
+# The roles that say where a row belongs.
+MARKS = ("episode", "step", "time", *FLAGS)
+_PLACES_LISTED = 3
+_SAMPLE_ROWS = 20_000
+
+
+@dataclass(frozen=True)
+class OrderedRows:
+    """`columns` has the whole table by role, with one value a row for each of `MARKS`. `indices` picks the rows."""
+
+    columns: Mapping[str, np.ndarray]
+    names: Mapping[str, Sequence[str]]
+    place_in_table: Place
+    indices: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, role: str) -> np.ndarray:
+        return self.columns[role].take(self.indices, axis=0)
+
+    def has(self, *roles: str) -> bool:
+        return self.columns.keys() >= set(roles)
+
+    def name(self, role: str) -> str:
+        return " and ".join(self.names[role])
+
+    def pick(self, chosen: np.ndarray | slice) -> Self:
+        return replace(self, indices=self.indices[chosen])
+
+    def sorted_by(self, *roles: str) -> Self:
+        """The first role counts most, and ties keep their order. A role that the table lacks is passed over."""
+        keys = [self[role] for role in reversed(roles) if self.has(role)]
+        is_sorted = all((key[1:] >= key[:-1]).all() for key in keys)
+        return self if is_sorted else self.pick(np.lexsort(keys))
+
+    def place(self, index: int) -> str:
+        return self.place_in_table(int(self.indices[index]))
+
+    def places(self, flagged: Flags) -> str:
+        found = np.flatnonzero(flagged)
+        return ", ".join(map(self.place, found[:_PLACES_LISTED])) + ", ..." * (len(found) > _PLACES_LISTED)
+
+    def marked_ends(self) -> Flags:
+        """Flags the rows that end an episode by its id or, if there are no ids, by a flag."""
+        if self.has("episode"):
+            return np.asarray(np.diff(self["episode"], append=-1) != 0)
+        ends = np.zeros(len(self), bool)
+        ends[-1] = True
+        for role in filter(self.has, FLAGS):
+            ends |= self[role] > 0
+        return ends
+
+    def strides(self, role: str) -> Doubles:
+        """From each row to the next, and NaN at an episode's marked end."""
+        strides: Doubles = np.diff(self[role], append=np.nan)
+        strides[self.marked_ends()] = np.nan
+        return strides
+
+    def copied(self, strides: Doubles) -> Flags:
+        """Flags the rows that the next one repeats, with a stride of 0 and the same readings."""
+        tied = np.flatnonzero(strides == 0)
+        for role in filter(self.has, MEASURED):
+            one, other = self.pick(tied)[role], self.pick(tied + 1)[role]
+            tied = tied[((one == other) | (np.isnan(one) & np.isnan(other))).all(axis=1)]
+        is_copied = np.zeros(len(self), bool)
+        is_copied[tied] = True
+        return is_copied
+
+    def roughness(self, lag: int = 1) -> float:
+        """How far the observations move from a row to the one `lag` later, as a share of their spread."""
+        seen = np.ma.masked_invalid(self.pick(slice(_SAMPLE_ROWS))["obs"].astype(np.float64))
+        return float(np.ma.filled((np.abs(seen[lag:] - seen[:-lag]) / seen.std(axis=0)).mean(), 0))

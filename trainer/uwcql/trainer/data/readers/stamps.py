@@ -1,0 +1,207 @@
+"""A table's clock, from its cells: dates and times, or plain numbers."""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from uwcql.protos.errors import UwcqlError
+from uwcql.trainer.data.columns import DATE_ORDERS, DATES
+from uwcql.trainer.data.readers.beat import usual_stride
+from uwcql.trainer.data.readers.cells import CellReader, Doubles, Place, has_no_reading, is_number, plain
+from uwcql.trainer.data.readers.date_formats import DAY, DateFormat, format_of
+
+_TICKS_A_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
+# Digits alone, from the year to the minute or second. No clock that counts from 1970 is near these today.
+_PACKED_DATE = re.compile(r"(19|20)\d\d(0[1-9]|1[012])[0-3]\d[012]\d([0-5]\d){1,2}")
+_MOST_FORMATS = 300
+_GREATEST_EXACT = 2**53
+_ORDER_WORDS = {"dmy": "day first", "mdy": "month first", "ymd": "year first"}
+
+
+@dataclass(frozen=True)
+class Clock:
+    """Each row's time, or NaN if it has none.
+
+    Attributes:
+        resolution: 0 for plain numbers. Else the times are seconds, and this is that of the finest field written.
+        zone: "UTC" for dates that had a zone, "" for others, and None if the times cannot be shown as dates.
+    """
+
+    name: str
+    times: Doubles
+    resolution: int = 0
+    zone: str | None = None
+    notes: tuple[str, ...] = ()
+
+    def date(self, row: int) -> str:
+        if self.zone is None or np.isnan(self.times[row]):
+            return ""
+        return f"{datetime(1970, 1, 1) + timedelta(seconds=int(self.times[row]))} {self.zone}".strip()
+
+    def span(self, length: float) -> str:
+        return f"{length:g} s" if self.resolution else f"{length:g}"
+
+
+class ClockReader:
+    """Reads a column of times, or a column of dates with one of times of day, a batch at a time.
+
+    Dates such as 01/02/03 are read in every order, until a cell rules one out.
+    """
+
+    def __init__(self, names: Sequence[str], cells: CellReader, given_order: Sequence[str]) -> None:
+        self._names, self._cells = names, cells
+        orders = [order.lower() for order in given_order] or DATE_ORDERS
+        self._parts: dict[str, list[Doubles]] = {order: [] for order in orders}
+        self._is_order_given = bool(given_order)
+        self._first_misfits: dict[str, str] = {}
+        self._formats: set[DateFormat] = set()
+        self._is_numeric: dict[str, bool] = {}
+        self._origin: int | None = None
+
+    def add(self, columns: Sequence[pa.Array], place: Place) -> None:
+        named = zip(self._names, columns, strict=True)
+        readings = [self._times(plain(cells), name, place) for name, cells in named]
+        for order, parts in self._parts.items():
+            first, *second = (reading[order] for reading in readings)
+            if second and (any(self._is_numeric.values()) or ((first % DAY > 0) & (second[0] % DAY > 0)).any()):
+                raise UwcqlError(f"{' and '.join(self._names)} are not a date and a time of day. Name one for time.")
+            parts.append(sum(second, first))
+
+    def finish(self, place: Place) -> Clock:
+        name, formats = " and ".join(self._names), self._formats
+        needs_order = any(each.needs_order for each in formats)
+        orders = [*self._parts][: None if needs_order else 1]
+        readings = {order: np.concatenate(self._parts[order]) for order in orders}
+        self._parts.clear()
+        times, notes = readings[orders[0]], list[str]()
+        if len(readings) > 1:
+            times, note = _settled(readings, name, place)
+            notes.append(note)
+        if not formats:
+            return Clock(name, times)
+        has_date = any(each.has_date for each in formats)
+        if not has_date and any(each.pattern for each in formats):  # times of day start again at midnight
+            known = ~np.isnan(times)
+            times[known] = np.unwrap(times[known], period=DAY)
+        zone = None if notes or not has_date else "UTC" * any(each.has_zone for each in formats)
+        return Clock(name, times, min(each.resolution for each in formats), zone, tuple(notes))
+
+    def _times(self, cells: pa.Array, name: str, place: Place) -> dict[str, Doubles]:
+        """The cells' times in each order of dates that is still possible."""
+        if pa.types.is_temporal(cells.type):
+            return dict.fromkeys(self._parts, self._from_temporal(cells))
+        if name not in self._is_numeric:
+            if (first := _first_reading(cells)) is None:
+                return dict.fromkeys(self._parts, np.full(len(cells), np.nan))
+            self._is_numeric[name] = is_number(first) and not _PACKED_DATE.fullmatch(first)
+        if self._is_numeric[name]:
+            return dict.fromkeys(self._parts, self._from_numbers(cells, name, place))
+        readings: dict[str, Doubles] = {}
+        for order in [*self._parts]:
+            if readings and not any(each.needs_order for each in self._formats):
+                readings[order] = next(iter(readings.values()))
+            elif (times := self._from_text(cells.cast(pa.string()), order, name, place)) is not None:
+                readings[order] = times
+        if not readings:
+            raise self._unreadable()
+        self._parts = {order: self._parts[order] for order in readings}
+        return readings
+
+    def _from_temporal(self, cells: pa.Array) -> Doubles:
+        is_date = pa.types.is_date(cells.type)
+        cells = cells.cast(pa.timestamp("ms")) if is_date else cells
+        kind = cells.type
+        pattern = "%d" if pa.types.is_timestamp(kind) else "%H" if pa.types.is_time(kind) else ""
+        has_zone = bool(getattr(kind, "tz", None))
+        self._formats.add(DateFormat(pattern, None, 0, DAY if is_date else 1, has_zone, needs_order=False))
+        ticks = cells.cast(pa.int32() if kind.bit_width == 32 else pa.int64()).fill_null(0).to_numpy()
+        whole, rest = np.divmod(ticks, _TICKS_A_SECOND[kind.unit])
+        return np.where(cells.is_null(), np.nan, whole + rest / _TICKS_A_SECOND[kind.unit])
+
+    def _from_numbers(self, cells: pa.Array, name: str, place: Place) -> Doubles:
+        """Nanoseconds since 1970 have too many digits for float64, so those count from the first of them."""
+        times = self._cells.numbers(cells, name, place)
+        if not (known := ~np.isnan(times)).any():
+            return times
+        if self._origin is None:
+            self._origin = int(first) if abs(first := times[known][0]) > _GREATEST_EXACT else 0
+        if not self._origin:
+            return times
+        times = times - self._origin
+        with suppress(pa.ArrowInvalid):  # they are not whole numbers, so they have no more digits than were read
+            times[known] = pc.subtract(cells.filter(known).cast(pa.int64()), self._origin)
+        return times
+
+    def _from_text(self, cells: pa.Array, order: str, name: str, place: Place) -> Doubles | None:
+        """None if a cell is no date in this order. A column may mix formats, as when midnight has no time."""
+        times, rows, left = np.full(len(cells), np.nan), np.arange(len(cells)), cells
+        for _ in range(_MOST_FORMATS):
+            if not len(left):
+                return times
+            if has_no_reading(left[:1])[0].as_py():
+                is_left = pc.invert(has_no_reading(left)).to_numpy(zero_copy_only=False)
+            elif (found := format_of(left[0].as_py(), order)) and not np.isnan(found.seconds(left[:1])[0]):
+                self._formats.add(found)
+                times[rows] = seconds = found.seconds(left)
+                is_left = np.isnan(seconds)
+            else:
+                break
+            rows, left = rows[is_left], left.filter(is_left)
+        if not len(left):
+            return times
+        self._first_misfits[order] = f"{place(rows[0])}, column {name} has {left[0].as_py()[:40]!r}"
+        return None
+
+    def _unreadable(self) -> UwcqlError:
+        misfits = self._first_misfits
+        if self._is_order_given:
+            ((order, misfit),) = misfits.items()
+            return UwcqlError(f"{misfit}, which is no date or time with the {_ORDER_WORDS[order]}.")
+        if misfits["dmy"] != misfits["mdy"]:
+            return UwcqlError(
+                f"its dates fit no one order. With the day first, {misfits['dmy']}, which is no date. "
+                f"With the month first, {misfits['mdy']}."
+            )
+        last = max(misfits.values(), key=lambda misfit: int(misfit.split(",")[0].split()[-1]))
+        return UwcqlError(f"{last}, which is no date or time that uwcql reads. One form is 2030-12-31 23:59:00.")
+
+
+def _first_reading(cells: pa.Array) -> str | None:
+    for some in (cells[:1], cells):
+        text = some.cast(pa.string())
+        if len(filled := text.filter(pc.invert(has_no_reading(text)))):
+            return str(filled[0].as_py())
+    return None
+
+
+def _settled(readings: dict[str, Doubles], name: str, place: Place) -> tuple[Doubles, str]:
+    """The times, and a sentence on why, where every date is valid in several orders. Raises if the order matters."""
+    first = next(iter(readings.values()))
+    known = np.flatnonzero(~np.isnan(first))
+    strides = {order: np.abs(np.diff(times[known])) for order, times in readings.items()}
+    choices = " or ".join(_ORDER_WORDS[order] for order in readings)
+    doubt = f"the dates in {name} could be {choices}"
+    fix = " or ".join(f"--column {DATES}={order}" for order in readings)
+    differ = np.ptp([*strides.values()], axis=0) > 1
+    if not differ.any():
+        return first, f"Day and month cannot be told apart: {doubt}. The steps are the same either way"
+    usual = usual_stride(next(iter(strides.values()))[~differ])
+    if 0 < usual < DAY / 2:
+        running = [order for order in readings if (strides[order][differ] <= 2 * usual).any()]
+        if len(running) == 1:
+            return readings[running[0]], (
+                f"Read the dates in {name} with the {_ORDER_WORDS[running[0]]}, since only then does the clock run on "
+                f"past midnight. To settle day and month yourself, say {fix}"
+            )
+        ranks = [np.argsort(times[known], kind="stable") for times in readings.values()]
+        if not running and all(np.array_equal(each, ranks[0]) for each in ranks):
+            return first, f"Day and month cannot be told apart: {doubt}. The steps are the same either way"
+    raise UwcqlError(
+        f"day and month cannot be told apart: {doubt}, which matters at {place(known[differ.argmax() + 1])}. Say {fix}."
+    )
