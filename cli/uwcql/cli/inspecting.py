@@ -33,7 +33,7 @@ def inspect(
     targets: Annotated[
         list[str],
         Argument(
-            metavar="TARGET...",
+            metavar="TARGET",
             help="A dataset or several to read as one, a run folder, a policy file or a server's HOST:PORT.",
         ),
     ],

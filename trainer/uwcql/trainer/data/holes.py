@@ -17,7 +17,8 @@ from uwcql.trainer.data.wording import counted
 
 Rows = NDArray[np.int64]
 _NO_ROWS, _NO_SENTINELS = np.empty(0, np.int64), np.empty(0, np.float32)
-_PLACES_LISTED = 3
+# Shared among the columns, though each gets at least one.
+_PLACES_LISTED = 4
 
 
 @dataclass(frozen=True)
@@ -100,18 +101,19 @@ def hole_findings(columns: Sequence[Column], place: Callable[[int], str]) -> lis
     """Words on each column that has holes, the worst first."""
     found = [(column.name, rows) for column in columns if (rows := column.own(column.hole_rows)).size]
     found.sort(key=lambda each: -len(each[1]))
-    return [f"{name} has {len(rows):,} ({_places(rows, place)})" for name, rows in found]
+    most = max(1, _PLACES_LISTED // max(1, len(found)))
+    return [f"{name} has {len(rows):,} ({_places(rows, place, most)})" for name, rows in found]
 
 
-def _places(rows: Rows, place: Callable[[int], str]) -> str:
-    """The first few runs of consecutive rows."""
+def _places(rows: Rows, place: Callable[[int], str], most: int) -> str:
+    """The first `most` runs of consecutive rows."""
     breaks = np.flatnonzero(np.diff(rows) > 1)
-    firsts, lasts = rows[np.r_[0, breaks + 1][:_PLACES_LISTED]], rows[np.r_[breaks, -1][:_PLACES_LISTED]]
+    firsts, lasts = rows[np.r_[0, breaks + 1][:most]], rows[np.r_[breaks, -1][:most]]
     runs = [
         place(first) if first == last else f"{place(first)} to {place(last)}"
         for first, last in zip(firsts.tolist(), lasts.tolist(), strict=True)
     ]
-    return ", ".join(runs) + ", ..." * (len(breaks) >= _PLACES_LISTED)
+    return ", ".join(runs) + ", ..." * (len(breaks) >= most)
 
 
 def sentinel_findings(columns: Sequence[Column]) -> Iterator[str]:
