@@ -162,13 +162,21 @@ def test_an_environment_that_cannot_be_rebuilt_is_not_replaced_by_the_plain_one(
     ("options", "message"),
     [
         ({"episodes": [episode(0, 3, True, np.zeros((3, 2)))]}, r"shape \(3, 2\), but its 3 steps need \(4, 2\)"),
-        ({"episodes": [episode(0, 1, True, np.array([[0, 0], [0, np.nan]]))]}, "observations has nan at row 1"),
         ({"action_space": spaces.Discrete(100)}, "continuous"),
     ],
 )
 def test_bad_datasets_are_named(options, message):
     with pytest.raises(UwcqlError, match=message):
         load_dataset(create(**options))
+
+
+@pytest.mark.parametrize("hole", [np.nan, np.inf])
+def test_a_hole_costs_the_steps_that_touch_it(hole):
+    spoiled = episode(0, 12, True)
+    spoiled.observations[4, 1] = hole
+    dataset = load_dataset(create([spoiled]))
+    assert dataset.observations[:, 0].tolist() == [0, 1, 2, *range(5, 12)]
+    assert dataset.episode_returns.tolist() == [12]
 
 
 def test_an_episode_cannot_name_another_file():

@@ -1,6 +1,7 @@
-"""Reading one array of an HDF5 file."""
+"""Reading the arrays of an HDF5 file."""
 
 import math
+from collections.abc import Iterable
 
 import h5py
 import numpy as np
@@ -25,3 +26,15 @@ def read_array(file: h5py.File, name: str) -> np.ndarray:
     array = np.empty(shape, stored.dtype)
     stored.read(h5s.ALL, h5s.ALL, array)
     return array
+
+
+def join_episodes(episodes: Iterable[dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
+    """Lay the arrays that all episodes have end to end, with `timeouts` on each one's last row."""
+    parts, values = [], 0
+    for episode in episodes:
+        check_size(values := values + episode["observations"].size + episode["actions"].size)
+        parts.append(episode | {"timeouts": np.arange(len(episode["actions"]))[::-1] == 0})
+    if not parts:
+        raise UwcqlError("it has no episodes.")
+    shared = [name for name in parts[0] if all(name in part for part in parts)]
+    return {name: np.concatenate([part[name] for part in parts]) for name in shared}

@@ -26,6 +26,7 @@ from uwcql.protos.tensors import Floats
 from uwcql.support.atomic_files import staged
 from uwcql.trainer.data.dataset import check_finite, check_size, from_episodes
 from uwcql.trainer.data.log import Log
+from uwcql.trainer.data.readers.flat_arrays import with_holes
 from uwcql.trainer.data.readers.hdf5 import read_array
 
 logger = logging.getLogger(__name__)
@@ -108,7 +109,9 @@ def _episode_arrays(
         rows = flatten_observation(episode[key], fields if key == "observations" else (), batch=True)
         if len(rows) != shape[0] or rows.size != math.prod(shape):
             raise UwcqlError(f"{name} has shape {rows.shape}, but its {steps} steps need {shape}.")
-        arrays.append(check_finite(rows.reshape(shape), name))
+        arrays.append(
+            check_finite(rows.reshape(shape), name) if key == "terminations" else with_holes(rows.reshape(shape))
+        )
     return arrays
 
 
