@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.csv
+import pyarrow.parquet
 import pytest
 from helpers import write_hdf5
 from numpy.testing import assert_allclose, assert_array_equal
@@ -17,6 +18,7 @@ from uwcql.protos.errors import UwcqlError
 from uwcql.trainer import load_dataset
 from uwcql.trainer.data.dataset import STEP_ARRAYS
 from uwcql.trainer.data.loading import describe, load_for_policy
+from uwcql.trainer.sweeps.plan import read_jobs
 
 COLUMNS = {"obs": "tank_*", "action": "pump"}
 
@@ -161,3 +163,14 @@ def test_what_gave_a_policy_its_rewards_is_needed_only_for_rewards(columns, form
         assert (len(dataset.rewards), dataset.has_rewards) == (49, False)
     with pytest.raises(UwcqlError, match=r"no column 'price'.*policy's.*--reward"):
         load_for_policy(Path(write("new.csv", day(1))), card)
+
+
+def test_a_lerobot_folder_takes_a_policys_columns_and_a_sweeps():
+    for part in ("meta", "data/chunk"):
+        Path("arm", part).mkdir(parents=True)
+    Path("arm/meta/info.json").write_text('{"features": {}}')
+    pyarrow.parquet.write_table(pa.table(day(0, episode_index=np.zeros(50, int))), "arm/data/chunk/file.parquet")
+    assert load_for_policy("arm", card_of("arm", COLUMNS)).observation_names == ("tank_level", "tank_flow")
+    Path("plan.toml").write_text("datasets = ['arm', '.']\n[settings.columns]\naction = 'pump'")
+    [job] = read_jobs(Path("plan.toml"), Path("out"), Path(), None)
+    assert (job.dataset, job.settings["columns"]) == ("arm", {"action": ["pump"]})

@@ -12,9 +12,8 @@ from uwcql.trainer.data.dataset import Dataset
 from uwcql.trainer.data.formula import Formula
 from uwcql.trainer.data.joining import periods_agree, reordered
 from uwcql.trainer.data.log import Log
-from uwcql.trainer.data.readers.tables import is_table
 from uwcql.trainer.data.reading import Reading
-from uwcql.trainer.data.sources import Source, listed
+from uwcql.trainer.data.sources import Source, has_columns, listed
 
 Given = Mapping[str, list[str]]
 
@@ -49,7 +48,7 @@ def policy_reading(
 def _trained_columns(source: Source, card: ModelCard) -> dict[str, list[str]]:
     """They name the card's columns one by one, since a pattern would take its order from the table."""
     trained = checked_columns({role: names.split("\n") for role, names in card.columns.items()})
-    has_table = any(map(is_table, listed(source)))
+    has_table = any(map(has_columns, listed(source)))
     if not (has_table and card.action_names):
         # Trust goes by name, so it carries over only between data that have no names of their own.
         return {} if card.action_names or has_table else trained

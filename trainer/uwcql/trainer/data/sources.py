@@ -9,7 +9,7 @@ from uwcql.protos.errors import UwcqlError, first_line
 from uwcql.support import defaults
 from uwcql.support.out_of_memory import out_of_memory_cause
 from uwcql.trainer.data.collecting import builtin_dataset
-from uwcql.trainer.data.readers import minari_folder, minari_ids, tables
+from uwcql.trainer.data.readers import lerobot, minari_folder, minari_ids, tables
 
 # A path or an id, arrays by name, or a pandas, Polars or Arrow table.
 OneSource = str | Path | Mapping[str, Any] | tables.Frame
@@ -25,6 +25,12 @@ def listed(source: Source) -> list[OneSource]:
         raise UwcqlError("The list of datasets is empty.")
     is_plain_data = not any(isinstance(each, str | Path | Mapping) or hasattr(each, _FRAME) for each in source)
     return [cast(OneSource, source)] if is_plain_data else list(source)  # the reader says what is wrong with it
+
+
+def has_columns(source: OneSource) -> bool:
+    """Whether its columns can be given roles by name: it is a table, or LeRobot's folder of tables."""
+    is_robots = isinstance(source, str | Path) and lerobot.root_folder(Path(source).expanduser())
+    return bool(is_robots) or tables.is_table(source)
 
 
 def labels(sources: Sequence[OneSource]) -> list[str]:

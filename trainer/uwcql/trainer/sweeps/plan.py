@@ -15,8 +15,9 @@ from uwcql.support import defaults
 from uwcql.trainer.algorithms import PRESETS
 from uwcql.trainer.algorithms.recipes import ALGORITHMS, algorithms_that_read, parse_config, used_settings
 from uwcql.trainer.data.formula import Formula
+from uwcql.trainer.data.readers.lerobot import root_folder
 from uwcql.trainer.data.readers.minari_folder import DATASET_ID, data_folder
-from uwcql.trainer.data.readers.tables import is_table
+from uwcql.trainer.data.sources import has_columns
 from uwcql.trainer.settings.config import TrainConfig
 from uwcql.trainer.settings.parsing import parse_fields, plain_keys, read_settings
 from uwcql.trainer.sweeps.job import Job
@@ -73,7 +74,7 @@ def read_jobs(path: Path, out: Path, data: Path, env: str | None) -> list[Job]:
     if unread:
         raise UwcqlError(f"{path}: none of its algorithms reads the setting {min(unread)}. Leave it out.")
     given_columns = {source for _, source, _, settings in rows if settings.get("columns")}
-    if given_columns and not any(map(is_table, given_columns)):
+    if given_columns and not any(map(has_columns, given_columns)):
         raise UwcqlError(f"{path}: none of the datasets that are given `columns` is a table. Leave it out.")
     labels = _labels({source for _, source, _, _ in rows})
     return [
@@ -96,7 +97,7 @@ def _run_settings(settings: dict[str, Any], source: str, seed: int) -> dict[str,
     given_references(config.references)  # raises if they are in the wrong order
     if config.reward is not None:
         Formula(config.reward)  # raises if it cannot be read
-    if config.columns and not is_table(source):  # a plan may mix tables with other datasets
+    if config.columns and not has_columns(source):  # a plan may mix tables with other datasets
         config = config.model_copy(update={"columns": None})
     return used_settings(config)
 
@@ -148,7 +149,7 @@ def _settings(name: str, shared: dict[str, Any], own: dict[str, Any], is_variant
 def _sources(entry: str, data: Path) -> list[str]:
     """The datasets that one entry of `datasets` stands for: absolute paths, or a Minari id."""
     path = data.expanduser() / Path(entry).expanduser()
-    if path.is_dir() and not data_folder(path):
+    if path.is_dir() and not _is_dataset(path):
         paths = list(filter(_is_dataset, path.iterdir()))
     elif path.exists():
         paths = [path]
@@ -165,12 +166,12 @@ def _sources(entry: str, data: Path) -> list[str]:
 
 
 def _is_dataset(path: Path) -> bool:
-    """Whether `path` is a Minari folder, or a file with a dataset's suffix.
+    """Whether `path` is a Minari or LeRobot folder, or a file with a dataset's suffix.
 
     Hidden files do not count: macOS leaves a `._log.csv` beside `log.csv` on other systems' disks.
     """
     if path.is_dir():
-        return bool(data_folder(path))
+        return bool(data_folder(path) or root_folder(path))
     return path.name.lower().endswith(DATASET_FILES) and not path.name.startswith(".")
 
 
