@@ -219,7 +219,7 @@ def test_a_step_column_orders_shuffled_rows():
         (CLEAN.encode("utf-16"), "not UTF-8"),
         (HEADER, "no rows"),
         ('obs,action,reward,note\n1,0.5,1,"stuck\n2,0.6,1,\n3,0.7,1,\n', "line 2, column note opens a quotation mark"),
-        ("time,obs,action,reward\n1,1,0.5,1\n2,,,\n3,1,0.6,1", r"over a fifth: obs has no reading in 1 row \(line 3\)"),
+        ("time,obs,action,reward\n1,1,0.5,1\n2,,,\n3,1,0.6,1", r"over a fifth, for holes: obs has 1 \(line 3\)"),
         ("obs;action;reward\n999;5;1\n1.000;7;1", "could mark decimals or thousands"),
         ("step,obs,action,reward\n2,1,0.5,1\n1,1,0.6,1", "the step does not rise"),
         ("", "is empty"),
@@ -235,8 +235,8 @@ def test_a_bad_table_is_refused_with_its_place(text, cause):
 @pytest.mark.parametrize(
     ("text", "place"),
     [
-        (with_line(4, "2,2.5,,-0.5,3,0,0"), "obs_1 has no reading in 1 row (line 4)"),
-        ("Title\n\n" + with_line(4, ",,\n\n \n2,2.5,12,NaN,3,0,0"), "action_0 has no reading in 1 row (line 9)"),
+        (with_line(4, "2,2.5,,-0.5,3,0,0"), "obs_1 has 1 (line 4)"),
+        ("Title\n\n" + with_line(4, ",,\n\n \n2,2.5,12,NaN,3,0,0"), "action_0 has 1 (line 9)"),
         (with_line(4, ",2.5,12,0,3,0,0"), "1 row where episode has no reading, and cut there: line 4"),
     ],
 )
@@ -262,7 +262,7 @@ def test_other_bad_files_name_the_array_or_column(monkeypatch):
     write_hdf5("discrete.h5", point_arrays(1) | {"discrete_action": True})
     write_hdf5("uneven.h5", {"num_episodes": 1, "observations_0": [[1.0]], "actions_0": [[1.0]], "rewards_0": [1.0, 2]})
     for source, cause in [
-        ("null.parquet", r"over a fifth: obs_0 has no reading in 1 row \(row 1\)"),
+        ("null.parquet", r"over a fifth, for holes: obs_0 has 1 \(row 1\)"),
         ("image.parquet", "obs_0 holds list.*not images"),
         ("pickle.npz", "observations is not an array of numbers"),
         ("cut.npz", "cut short"),

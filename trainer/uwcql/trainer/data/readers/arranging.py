@@ -1,6 +1,8 @@
 """Putting a table's rows in order and cutting them into episodes, by its ids, steps, clock and flags."""
 
+import re
 import shlex
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +16,9 @@ from uwcql.trainer.data.readers.ordered_rows import MARKS, OrderedRows
 from uwcql.trainer.data.readers.stamps import Clock
 from uwcql.trainer.data.readers.timeline import Timeline
 from uwcql.trainer.data.wording import counted
+
+# A step with such a name is a count, so each number that it skips is a missing row. Another may be a coarse clock.
+_COUNTER = re.compile("step|frame|index|idx|count|sample|tick|seq", re.IGNORECASE)
 
 
 class Arrangement(NamedTuple):
@@ -29,7 +34,7 @@ def arranged(table: OrderedRows, clock: Clock | None, repairs: bool) -> Arrangem
     is_unplaced, notes = _unplaced(table)
     if not (notes or any(map(table.has, ("episode", "step", "time")))):
         return Arrangement(table, None, 0.0, notes)
-    rows = table.pick(~is_unplaced) if notes else table
+    rows = replace(table.pick(~is_unplaced), is_unplaced=is_unplaced) if notes else table
     rows = rows.sorted_by("episode", "step") if rows.has("episode") else rows
     cuts, period = np.zeros(len(rows), bool), 0.0
     if clock:
@@ -38,17 +43,17 @@ def arranged(table: OrderedRows, clock: Clock | None, repairs: bool) -> Arrangem
         notes += timeline.notes
     ends = rows.marked_ends()
     _check_flags(rows, ends)
-    after_unplaced = _before_unplaced(rows, is_unplaced) & ~ends
+    cuts |= rows.before_unplaced()
     if rows.has("step") and (gaps := _step_gaps(rows, cuts, repairs) & ~cuts).any():
         cuts |= gaps
         notes.append(f"Cut at {counted(gaps.sum(), 'gap')} in {rows.name('step')}: after {rows.places(gaps)}")
-    cuts |= after_unplaced
     ends |= cuts
     if repairs and cuts.any() and not rows.has("next_obs"):
         # A row that the cuts leave by itself gives no step, and would count as an episode.
         is_lone = ends & np.roll(ends, 1) & (cuts | np.roll(cuts, 1))
         is_lone &= rows["terminated"] == 0 if rows.has("terminated") else True
         if is_lone.any() and not is_lone.all():
+            notes.append(f"Left out {counted(is_lone.sum(), 'lone row')} between cuts: {rows.places(is_lone)}")
             rows, ends = rows.pick(~is_lone), ends[~is_lone]
     return Arrangement(rows, ends, period, notes)
 
@@ -67,17 +72,6 @@ def _unplaced(table: OrderedRows) -> tuple[Flags, list[str]]:
             notes.append(f"Left out {counted(count, 'row')} where {finding}, and cut there: {places}")
             is_unplaced |= is_missing
     return is_unplaced, notes
-
-
-def _before_unplaced(rows: OrderedRows, is_unplaced: Flags) -> Flags:
-    """Flags the rows whose successor may have been one of the unplaced."""
-    if not is_unplaced.any():
-        return np.zeros(len(rows), bool)
-    passed = is_unplaced.cumsum()[rows.indices]
-    skipped = np.abs(np.diff(passed, append=passed[-1]))
-    if rows.has("time") or rows.has("step"):  # these show a missing row themselves, unless they are coarse
-        return np.asarray((skipped > 0) & (np.abs(np.diff(rows.indices, append=0)) == skipped + 1))
-    return np.asarray(skipped > 0)
 
 
 def _check_flags(rows: OrderedRows, ends: Flags) -> None:
@@ -99,6 +93,6 @@ def _step_gaps(rows: OrderedRows, cuts: Flags, repairs: bool) -> Flags:
             f"Give each episode an id of its own or, if that column is a clock, say --column {as_clock} --column step=."
         )
     if repairs:
-        return find_beat(strides).gaps
+        return find_beat(strides, may_be_coarse=not _COUNTER.search(rows.name("step"))).gaps
     is_counted = (strides == 1).sum() > (strides > 1).sum() and not rows.has("next_obs")
     return np.asarray((strides > 1) & is_counted)

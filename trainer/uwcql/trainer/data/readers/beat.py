@@ -37,11 +37,11 @@ def usual_stride(strides: Doubles) -> float:
     return float(np.quantile(positive, 0.5, method="lower")) if len(positive) else 0.0
 
 
-def find_beat(strides: Doubles, resolution: int = 0) -> Beat:
+def find_beat(strides: Doubles, resolution: int = 0, may_be_coarse: bool = True) -> Beat:
     """`strides` has NaN where an episode ends. `resolution` is that of the `Clock`."""
     if not (usual := usual_stride(strides)):
         return Beat(0.0, np.zeros(len(strides), bool), strides == 0)
-    if _may_be_a_tick(usual, resolution) and (coarse := _coarse_beat(strides, usual, resolution)):
+    if may_be_coarse and _may_be_a_tick(usual, resolution) and (coarse := _coarse_beat(strides, usual, resolution)):
         return coarse
     period = _mean(strides, np.abs(strides - usual) < JITTER * usual)
     excess = strides / period - 1
@@ -96,7 +96,11 @@ def _coarse_beat(strides: Doubles, tick: float, resolution: int) -> Beat | None:
         gaps = (ticks > 2) | _around_short_intervals(skips, singles, least_share=0.6, inside=False)
     else:
         return None
-    return Beat(_mean(strides, is_near & ~gaps), gaps, np.zeros_like(gaps), is_coarse=True)
+    is_counted = is_near & ~gaps
+    rare = np.flatnonzero(is_counted & min(repeats | skips, singles, key=np.count_nonzero))
+    if len(rare) > 1:  # a part of an interval at either end would bias the mean
+        is_counted[: rare[0] + 1] = is_counted[rare[-1] + 1 :] = False
+    return Beat(_mean(strides, is_counted), gaps, np.zeros_like(gaps), is_coarse=True)
 
 
 def _flickers(repeats: Flags, skips: Flags) -> bool:

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from uwcql.protos.errors import UwcqlError
+from uwcql.trainer.data.readers.no_reading import texts_for_no_reading
 
 Doubles = NDArray[np.float64]
 # Turns a cell's index in its batch into words for an error, such as "line 12".
@@ -21,20 +22,7 @@ _TRUE, _FALSE = pa.array(["true", "yes"]), pa.array(["false", "no"])
 _OVERFLOW = 2.0**128 - 2.0**103
 _MAY_GROUP_THOUSANDS = r"^\s*[+-]?[1-9]\d{0,2}[.,]\d{3}\s*$"
 
-# What historians, spreadsheets and programs write in place of a reading. Other words may stand for a value, as
-# "closed" does, and a phrase with a digit may hold one.
-_NO_READING_WORDS = (
-    r"bad\w*|time[d\s_-]*out|\w*fail\w*|err(or)?|fault\w*|invalid|undefined|unknown|missing|absent|empty|blank|void"
-    r"|n\s*[/.]?\s*[ad]|nat|null|nil|none|no[\s_-]*(good|data|value|result|sample|signal|reading|comm|conn)\w*"
-    r"|not[\s_-]*(a\b|av|conn|found|init|meas|valid)\w*|unavailable|uncertain\w*|questionable|suspect|stale"
-    r"|shut\w*|off[\s_-]?line|disconn\w*|disabled|inactive|scan[\s_-]*off|out[\s_-]*of[\s_-]*(serv|range)\w*"
-    r"|(over|under)[\s_-]*(range|flow\w*)|(pt|point)[\s_-]*created|configure|comm[s\s_-]*(lost|loss)|unit[\s_-]*down"
-    r"|off[\s_-]?scan|wrong[\s_-]*type|calibrat\w*|maintenance"
-)
-_NO_READING = (
-    rf"(?i)^\s*([^\pL\pN]*|(\[-?\d+\])?(\D*[^\pL\pN])?({_NO_READING_WORDS})([^\pL\pN]\D*)?"
-    r"|#\pL.*|err:\d+|-?1[.,]#(ind|inf|[qs]nan)\d*|[+-]?(nan|inf|infinity)|\\N)\s*$"
-)
+_NUMBER = re.compile(r"\s*[-+\N{MINUS SIGN}]?(\d+\.?|\d*[.,]\d+)([eE][-+]?\d+)?\s*")
 _MOST_REMEMBERED = 1000
 
 
@@ -46,7 +34,7 @@ class CellReader:
         self._decimal_marks = {usual_mark}
         self._examples: dict[str, str] = {}
         # The texts that have stood for no reading so far. Looking these up costs far less than matching every cell.
-        self._holes = pa.array([], pa.string())
+        self._holes: list[str] = []
 
     def numbers(self, cells: pa.Array, name: str, place: Place) -> Doubles:
         cells = plain(cells)
@@ -84,13 +72,11 @@ class CellReader:
             )
 
     def _from_text(self, cells: pa.Array, name: str, place: Place) -> Doubles:
-        if len(self._holes):
-            cells = pc.if_else(pc.is_in(cells, self._holes), None, cells)
+        cells = _nulled(cells, self._holes)
         text = pc.replace_substring(cells, ",", ".") if "," in self._examples else cells
         if (values := _parsed(text)) is None:
-            is_hole = has_no_reading(cells)
-            self._holes = pa.concat_arrays([self._holes, cells.filter(is_hole).drop_null().unique()])[:_MOST_REMEMBERED]
-            cells = pc.if_else(is_hole, None, cells)
+            holes = texts_for_no_reading(cells)
+            cells, self._holes = _nulled(cells, holes), [*self._holes, *holes][:_MOST_REMEMBERED]
             text = pc.replace_substring(pc.utf8_trim_whitespace(cells), "\N{MINUS SIGN}", "-")
             values = _parsed(text := pc.replace_substring(text, ",", "."))
         if values is None:
@@ -125,16 +111,12 @@ def flags(cells: pa.Array, name: str, place: Place) -> Doubles:
     return values
 
 
-def has_no_reading(text: pa.Array) -> pa.Array:
-    return pc.match_substring_regex(text, _NO_READING).fill_null(True)
-
-
 def is_number(cell: str) -> bool:
-    return bool(re.fullmatch(r"\s*[-+\N{MINUS SIGN}]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?\s*", cell))
+    return bool(_NUMBER.fullmatch(cell))
 
 
 def looks_like_a_time(cell: str) -> bool:
-    return bool(re.search(r"\d:\d\d|\d([-/.])(\d\d?|[A-Za-z]{3})\1\d\d(\d\d)?(?!\d)", cell))
+    return bool(re.match(r"\s*(.{0,20}\d:\d\d|\d{1,4}([-/.])(\d\d?|[A-Za-z]{3})\2\d\d(\d\d)?\b)", cell))
 
 
 def holds_numbers(kind: pa.DataType) -> bool:
@@ -161,6 +143,10 @@ def plain(cells: pa.Array) -> pa.Array:
     if pa.types.is_dictionary(cells.type):
         return plain(plain(cells.dictionary).take(cells.indices))
     return cells.cast(pa.string()) if cells.type in (pa.large_string(), pa.string_view()) else cells
+
+
+def _nulled(cells: pa.Array, texts: list[str]) -> pa.Array:
+    return pc.if_else(pc.is_in(cells, pa.array(texts)), None, cells) if texts else cells
 
 
 def _parsed(text: pa.Array) -> Doubles | None:

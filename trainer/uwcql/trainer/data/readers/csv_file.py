@@ -1,8 +1,9 @@
-"""Finding the header and the rows of a CSV file, as people and spreadsheets save one."""
+"""The rows of a table in text, as people, spreadsheets and loggers save one."""
 
-import csv
+import io
 import re
-from collections.abc import Iterator, Mapping, Sequence
+import tempfile
+from collections.abc import Iterator, Sequence
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -13,9 +14,10 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from uwcql.protos.errors import UwcqlError
-from uwcql.trainer.data.columns import MEASURED, REQUIRED, USUAL_NAMES, matching
+from uwcql.trainer.data.readers.cells import looks_like_a_time
+from uwcql.trainer.data.readers.csv_layout import find_layout
+from uwcql.trainer.data.reading import Reading
 
-SEPARATORS = ",;\t|"
 MAX_BYTES = 24 * 10**9
 # The header must lie within this many lines and bytes of the start.
 HEAD_LINES, HEAD_BYTES = 100, 2**20
@@ -23,26 +25,20 @@ BLOCK_BYTES = 2**22
 
 
 class CsvFile:
-    def __init__(self, path: Path, given: Mapping[str, list[str]]) -> None:
+    def __init__(self, path: Path, reading: Reading) -> None:
         if path.stat().st_size > MAX_BYTES:
             raise UwcqlError(f"it has {path.stat().st_size:,} bytes, and the limit for a CSV file is {MAX_BYTES:,}.")
         self._path = path
         with pa.input_stream(path) as stream:  # this also unpacks a .gz
             lines = stream.read(HEAD_BYTES).splitlines()[:HEAD_LINES]
-        candidates = [
-            (number, separator, next(csv.reader([_text(line, number)], delimiter=separator, skipinitialspace=True), []))
-            for number, line in enumerate(lines, 1)
-            for separator in SEPARATORS
-        ]
-        if not candidates:
+        if not lines:
             raise UwcqlError("it is empty.")
-
-        def header_likeness(candidate: tuple[int, str, list[str]]) -> tuple[int, int]:
-            cells = candidate[2]
-            roles = sum(bool(matching(cells, given.get(role, USUAL_NAMES[role]))) for role in MEASURED)
-            return roles * (len(cells) >= len(REQUIRED)), sum(bool(re.match(r"\s*[^\W\d]", cell)) for cell in cells)
-
-        self._header_line, self.separator, self.header = max(candidates, key=header_likeness)
+        head = [_text(line, number) for number, line in enumerate(lines, 1)]
+        self._dialect, self.header, self._skipped_lines = find_layout(head, reading.columns, reading.repairs)
+        self.separator = self._dialect.separator
+        rows = [self._dialect.cells(line) for line in head[self._skipped_lines :]]
+        dated = {name for row in rows for name, cell in zip(self.header, row, strict=False) if looks_like_a_time(cell)}
+        self.dated = [*map(str.strip, dated)]
 
     def batches(self, wanted: Sequence[int]) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
         """Yield batches of rows, with each row's line number. Blank rows are left out.
@@ -59,7 +55,7 @@ class CsvFile:
         others = sorted(set(range(len(names))) - set(wanted))
         options = (
             pyarrow.csv.ReadOptions(
-                use_threads=False, block_size=BLOCK_BYTES, skip_rows=self._header_line, column_names=names
+                use_threads=False, block_size=BLOCK_BYTES, skip_rows=self._skipped_lines, column_names=names
             ),
             pyarrow.csv.ParseOptions(
                 delimiter=self.separator,
@@ -69,9 +65,9 @@ class CsvFile:
             ),
             pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.binary())),
         )
-        line = self._header_line + 1
+        line = self._skipped_lines + 1
         try:
-            for batch in pyarrow.csv.open_csv(self._path, *options):
+            for batch in self._parsed(*options):
                 skipped = [row.number for row in misfits if row.number >= line]
                 lines = np.setdiff1d(np.arange(line, line + len(batch) + len(skipped)), skipped, assume_unique=True)[
                     : len(batch)
@@ -95,6 +91,20 @@ class CsvFile:
                 raise UwcqlError(f"a quotation mark after line {line} is never closed.") from None
             if not re.match("Empty CSV|Could not skip", str(error)):  # these mean a header with no rows
                 raise
+
+    def _parsed(self, *options: Any) -> Iterator[pa.RecordBatch]:
+        if not self._dialect.padding:
+            yield from pyarrow.csv.open_csv(self._path, *options)
+            return
+        # Arrow takes one character for a separator, so it reads a copy that has no padding.
+        with tempfile.TemporaryDirectory() as folder:
+            with (
+                io.BufferedReader(pa.input_stream(self._path)) as padded,
+                (path := Path(folder, "rows")).open("wb") as copy,
+            ):
+                while lines := padded.readlines(BLOCK_BYTES):
+                    copy.write(self._dialect.unpadded(b"".join(lines)))
+            yield from pyarrow.csv.open_csv(path, *options)
 
     def _check_quotes(self, batch: pa.RecordBatch, lines: np.ndarray) -> None:
         """Raise if a cell holds a whole row, as when a quotation mark that is never closed swallows the next rows."""

@@ -29,7 +29,7 @@ _TIMES = [
     for before, field, mark, after in [
         (r"(?<!\d)", r"\d\d?", ":", ""),
         (r"(?<=\d[\sT_])", r"\d\d?", "[.-]", r"\s*$"),
-        (r"(?:(?<=^\d{8})|(?<=\d[\sT_]))", r"\d\d", "", r"\s*$"),
+        (r"(?:(?<=^\d{8})|(?<=^\d{8}[\sT_]))", r"\d\d", "", r"\s*$"),
     ]
 ]
 _MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
@@ -73,7 +73,7 @@ class DateFormat(NamedTuple):
 
 def format_of(cell: str, order: str) -> DateFormat | None:
     """The format of `cell`, if it looks like a date or a time. `order`, such as "dmy", counts where it shows none."""
-    time = next(filter(None, (pattern.search(cell) for pattern in _TIMES)), None)
+    time = min(filter(None, (pattern.search(cell) for pattern in _TIMES)), key=re.Match.start, default=None)
     date = cell[: time.start()] + _TIME_MARK + cell[time.end() :] if time else cell
     fields = _DATE_FIELD.findall(date)
     if len(fields) != 3 and (fields or not time):

@@ -24,6 +24,8 @@ class OrderedRows:
     names: Mapping[str, Sequence[str]]
     place_in_table: Place
     indices: np.ndarray
+    # Flags the table's rows that lack one of the `MARKS`, if any does.
+    is_unplaced: Flags | None = None
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -68,6 +70,16 @@ class OrderedRows:
         strides: Doubles = np.diff(self[role], append=np.nan)
         strides[self.marked_ends()] = np.nan
         return strides
+
+    def before_unplaced(self) -> Flags:
+        """Flags the rows whose successor may have been one of the unplaced."""
+        if self.is_unplaced is None:
+            return np.zeros(len(self), bool)
+        passed = self.is_unplaced.cumsum()[self.indices]
+        skipped = np.abs(np.diff(passed, append=passed[-1]))
+        if self.has("time") or self.has("step"):  # these show a missing row themselves, unless they are coarse
+            skipped *= np.abs(np.diff(self.indices, append=0)) == skipped + 1
+        return np.asarray((skipped > 0) & ~self.marked_ends())
 
     def copied(self, strides: Doubles) -> Flags:
         """Flags the rows that the next one repeats, with a stride of 0 and the same readings."""

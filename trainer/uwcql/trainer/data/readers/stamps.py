@@ -13,8 +13,9 @@ import pyarrow.compute as pc
 from uwcql.protos.errors import UwcqlError
 from uwcql.trainer.data.columns import DATE_ORDERS, DATES
 from uwcql.trainer.data.readers.beat import usual_stride
-from uwcql.trainer.data.readers.cells import CellReader, Doubles, Place, has_no_reading, is_number, plain
+from uwcql.trainer.data.readers.cells import CellReader, Doubles, Place, is_number, plain
 from uwcql.trainer.data.readers.date_formats import DAY, DateFormat, format_of
+from uwcql.trainer.data.readers.no_reading import has_no_reading, means_no_reading
 
 _TICKS_A_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 # Digits alone, from the year to the minute or second. No clock that counts from 1970 is near these today.
@@ -144,7 +145,7 @@ class ClockReader:
         for _ in range(_MOST_FORMATS):
             if not len(left):
                 return times
-            if has_no_reading(left[:1])[0].as_py():
+            if means_no_reading(left[0].as_py()):
                 is_left = pc.invert(has_no_reading(left)).to_numpy(zero_copy_only=False)
             elif (found := format_of(left[0].as_py(), order)) and not np.isnan(found.seconds(left[:1])[0]):
                 self._formats.add(found)
@@ -173,11 +174,7 @@ class ClockReader:
 
 
 def _first_reading(cells: pa.Array) -> str | None:
-    for some in (cells[:1], cells):
-        text = some.cast(pa.string())
-        if len(filled := text.filter(pc.invert(has_no_reading(text)))):
-            return str(filled[0].as_py())
-    return None
+    return next((str(cell) for cell in cells.cast(pa.string()) if not means_no_reading(cell.as_py())), None)
 
 
 def _settled(readings: dict[str, Doubles], name: str, place: Place) -> tuple[Doubles, str]:

@@ -3,7 +3,9 @@
 import logging
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -18,13 +20,15 @@ from uwcql.trainer.data.dataset import check_size
 from uwcql.trainer.data.formula import Formula
 from uwcql.trainer.data.log import Log
 from uwcql.trainer.data.readers.arranging import arranged
+from uwcql.trainer.data.readers.arrow_columns import ArrowColumns, holds_lists
 from uwcql.trainer.data.readers.cells import CellReader, Place, flags
 from uwcql.trainer.data.readers.csv_file import CsvFile
 from uwcql.trainer.data.readers.episode_ids import episode_numbers
+from uwcql.trainer.data.readers.first_rows import clock_hint, without_units
 from uwcql.trainer.data.readers.flat_arrays import check_precision, from_arrays
 from uwcql.trainer.data.readers.ordered_rows import MARKS, OrderedRows
 from uwcql.trainer.data.readers.stamps import Clock, ClockReader
-from uwcql.trainer.data.readers.totals import Batch, Totals, holds_text
+from uwcql.trainer.data.readers.totals import Batch, Totals
 from uwcql.trainer.data.reading import Reading
 
 logger = logging.getLogger(__name__)
@@ -39,6 +43,7 @@ _ARRAY_NAMES = {
 }
 # Read like a role: the columns that only the reward formula uses.
 _FORMULA = "formula"
+_PEEKED_ROWS = 1000
 
 
 class Frame(Protocol):
@@ -53,40 +58,56 @@ def is_table(source: object) -> bool:
 
 
 def read_csv(path: Path, reading: Reading) -> Log:
-    file = CsvFile(path, reading.columns)
-    table = _Table(file.header, reading, "line", CellReader("," if file.separator == ";" else "."))
-    return table.read(file.batches(table.wanted), path.name.split(".")[0] or path.name)
+    file = CsvFile(path, reading)
+    table = _Table(file.header, reading, "line", CellReader("," if file.separator == ";" else "."), file.dated)
+    return table.read(_ahead(file.batches(table.wanted)), path.name.split(".")[0] or path.name)
 
 
 def read_parquet(path: Path, reading: Reading) -> Log:
     with pyarrow.parquet.ParquetFile(path) as file:
-        header = file.schema_arrow.names
-        table = _Table(header, reading, "row", CellReader())
+        schema = file.schema_arrow
+        lists = [field.name for field in schema if holds_lists(field.type)]
+        columns = ArrowColumns(schema, next(file.iter_batches(_PEEKED_ROWS, columns=lists), None) if lists else None)
+        table = _arrow_table(columns, reading)
         table.check_size(file.metadata.num_rows)
-        names = [header[index] for index in table.wanted_and_text(file.schema_arrow)]
-        batches = _numbered(batch.select(names) for batch in file.iter_batches(columns=[*{*names}]))
-        return table.read(batches, path.stem)
+        names = [schema.names[index] for index in columns.needed(table.wanted)]
+        stored = (batch.select(names) for batch in file.iter_batches(columns=names))
+        return table.read(_ahead(columns.batches(stored, table.wanted)), path.stem)
 
 
 def read_frame(frame: Frame, name: str, reading: Reading) -> Log:
     if not hasattr(frame, "__arrow_c_stream__"):
         raise UwcqlError(f"it is a {type(frame).__name__}. Give a path, a dict of arrays or a data frame.")
     reader = pa.RecordBatchReader.from_stream(frame)
-    table = _Table(reader.schema.names, reading, "row", CellReader())
-    columns = table.wanted_and_text(reader.schema)
-    return table.read(_numbered(batch.select(columns) for batch in reader), name)
+    filled = filter(len, reader)
+    first = [*islice(filled, 1)]
+    columns = ArrowColumns(reader.schema, next(iter(first), None))
+    table = _arrow_table(columns, reading)
+    needed = columns.needed(table.wanted)
+    return table.read(columns.batches((batch.select(needed) for batch in chain(first, filled)), table.wanted), name)
 
 
-def _numbered(batches: Iterable[pa.RecordBatch]) -> Iterator[Batch]:
-    first = 0
-    for batch in batches:
-        yield batch, np.arange(first, first := first + len(batch))
+def _arrow_table(columns: ArrowColumns, reading: Reading) -> "_Table":
+    reading = replace(reading, columns=columns.spelled_out(reading.columns))
+    return _Table(columns.header, reading, "row", CellReader(), columns.dated)
+
+
+def _ahead(batches: Iterator[Batch]) -> Iterator[Batch]:
+    """Yield the batches, while another thread reads the next."""
+    with ThreadPoolExecutor(1) as reader:
+        coming = reader.submit(next, batches, None)
+        while batch := coming.result():
+            coming = reader.submit(next, batches, None)
+            yield batch
 
 
 class _Table:
     """Turns batches of cells into a log. Each batch has the `wanted` columns, then any that could label a total."""
 
-    def __init__(self, header: Sequence[str], reading: Reading, row_word: str, cells: CellReader) -> None:
+    def __init__(
+        self, header: Sequence[str], reading: Reading, row_word: str, cells: CellReader, dated: Sequence[str]
+    ) -> None:
+        """`dated` names the columns that hold dates or times."""
         self._reading, self._row_word, self._cells = reading, row_word, cells
         roles = assign_roles(header, {**reading.columns, "reward": []} if reading.reward else reading.columns)
         self._names = {role: tuple(header[index].strip() for index in indices) for role, indices in roles.items()}
@@ -96,22 +117,22 @@ class _Table:
         self._flag_columns = {index for role in FLAGS for index in roles.get(role, [])}
         if unused := [name.strip() for index, name in enumerate(header) if index not in self.wanted and name.strip()]:
             logger.info("Leaving out the columns %s", ascii(unused[:20]))
+        is_ordered = "time" in reading.columns or "step" in roles
+        self._notes = [] if is_ordered else [*clock_hint(unused, [name for name in unused if name in dated])]
         by_column = [role for role, indices in roles.items() for _ in indices]
         measured = [column for column, role in enumerate(by_column) if role in MEASURED]
+        self._numeric = [column for column, role in enumerate(by_column) if role not in ("episode", *FLAGS)]
         self._totals = Totals(measured, by_column.index("episode") if "episode" in roles else None, row_word)
         self._clock = ClockReader(self._names.get("time", ()), cells, reading.columns.get(DATES, []))
-
-    def wanted_and_text(self, schema: pa.Schema) -> list[int]:
-        names = schema.names
-        text = [index for index, name in enumerate(names) if names.count(name) == 1 and holds_text(schema[index].type)]
-        return [*self.wanted, *(index for index in text if index not in self.wanted)]
 
     def check_size(self, rows: int) -> None:
         check_size(rows * (len(self._names["obs"]) + len(self._names["action"])))
 
     def read(self, batches: Iterable[Batch], name: str) -> Log:
         reading = self._reading
-        columns, numbers = self._convert(self._totals.without(batches) if reading.repairs else batches)
+        if reading.repairs:
+            batches = self._totals.without(without_units(batches, self._numeric, self._row_word, self._notes))
+        columns, numbers = self._convert(batches)
         clock = self._clock.finish(self._place(numbers)) if "time" in self._names else None
         columns |= {"time": clock.times} if clock else {}
         table = OrderedRows(columns, self._names, self._place(numbers, clock), np.arange(len(numbers)))
@@ -134,7 +155,7 @@ class _Table:
         return replace(
             log,
             reward_name=self._names.get("reward", [log.reward_name])[0],
-            notes=(*self._totals.notes(), *notes, *log.notes),
+            notes=(*self._notes, *self._totals.notes(), *notes, *log.notes),
             place=rows.place,
             other_columns={name: columns[_FORMULA][:, at] for at, name in enumerate(self._names.get(_FORMULA, ()))},
         )

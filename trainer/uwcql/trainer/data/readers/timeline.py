@@ -94,8 +94,8 @@ class Timeline:
             note(
                 f"The clock {clock.name} is coarse, so the rows are taken to be evenly {clock.span(beat.period)} apart"
             )
-        if count := beat.gaps.sum():
-            note(f"Cut at {counted(count, 'gap')} in {clock.name}: after {rows.places(beat.gaps)}")
+        if (gaps := beat.gaps & ~rows.before_unplaced()).any():
+            note(f"Cut at {counted(gaps.sum(), 'gap')} in {clock.name}: after {rows.places(gaps)}")
         if count := beat.crowded.sum():
             note(
                 f"Cut around {counted(count, 'row')} with the same time in {clock.name} as the row before, or nearly: "
