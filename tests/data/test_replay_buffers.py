@@ -197,6 +197,12 @@ def test_interleaving_shows_without_next_observations(plan):
     assert "as if 3 environments were interleaved" in read(unflagged)[1][0]
 
 
+def test_episode_ids_untangle_rows_too():
+    truth = rollouts([(12, False)] * 3) | {"next_observations": None}
+    order = np.random.default_rng(0).exponential(size=(3, 12)).cumsum(axis=1).ravel().argsort()
+    assert_mended(each(truth | {"episode": np.arange(36) // 12}, lambda array: array[order]), truth, "Untangled 3")
+
+
 def test_interleaving_that_cannot_be_undone_is_refused_by_name():
     grid, truth = side_by_side(4)
     with pytest.raises(UwcqlError, match="interleaved: 4 environments take turns"):

@@ -142,6 +142,8 @@ def test_lerobot_columns_serve_options():
     dataset = load_dataset(folder, columns={"obs": ["elbow.pos", "effort_0"]}, reward="-effort_1")
     assert dataset.observations[:3].tolist() == [[0, 0], [0.125, 1], [0.25, 2]]
     assert dataset.rewards[:3].tolist() == [0, -2, -4]
+    dataset = load_dataset(folder, columns={"obs": ["observation.effort", "observation.state"]})
+    assert dataset.observation_names == ("effort_0", "effort_1", *JOINTS)
 
 
 def test_lerobot_says_when_files_are_missing():

@@ -8,9 +8,14 @@ import numpy as np
 from uwcql.protos.errors import UwcqlError
 from uwcql.protos.tensors import Flags
 from uwcql.trainer.data.readers.episode_ends import CUTS, FINALS, at_limit, since_last
-from uwcql.trainer.data.readers.flat_arrays import OPTIONAL, OTHER_NAMES, REQUIRED
+from uwcql.trainer.data.readers.flat_arrays import OPTIONAL, REQUIRED
 from uwcql.trainer.data.wording import counted, first_few
 
+_USUAL_NAMES = {
+    **{"obs": "observations", "action": "actions", "reward": "rewards", "next_obs": "next_observations"},
+    **dict.fromkeys(("terminated", "terminations"), "terminals"),
+    **dict.fromkeys(("truncated", "truncations"), "timeouts"),
+}
 # Each serves only if the array is not there under a usual name, or an earlier one of these. A plural serves too.
 _RARER_NAMES = {
     "observations": "observation obs_buf state",
@@ -20,6 +25,7 @@ _RARER_NAMES = {
     "next_state new_state",
     "terminals": "terminal termination terminateds is_terminal is_terminated",
     "timeouts": "timeout time_out truncation truncateds is_truncated timelimit_truncated",
+    "episodes": "episode episode_id episode_index episode_idx eps_id traj_id trajectory_id",
 }
 # Other ways to tell where and how episodes end. A file with both `terminals` and `timeouts` needs none.
 _OTHER_MARKS = {
@@ -27,11 +33,11 @@ _OTHER_MARKS = {
     "not_dones": "not_done",
     "discounts": "discount",
     "firsts": "episode_start is_first",
-    "lasts": "is_last episode_end",
+    "lasts": "is_last",
+    "ends": "episode_end",
     "lengths": "episode_length traj_length",
-    "episodes": "episode episode_id episode_index episode_idx eps_id traj_id trajectory_id",
 }
-FLAGS = {"terminals", "timeouts", "episode_terminals", "dones", "not_dones", "firsts", "lasts"}
+FLAGS = {"terminals", "timeouts", "episode_terminals", "dones", "not_dones", "firsts", "lasts", "ends"}
 _LIKE_A_FLAG = re.compile(r"done|termina|trunc|timeout|fail|fell|fall|crash|success|reset|(\b|_)ends?\b", re.IGNORECASE)
 
 
@@ -39,7 +45,7 @@ def find_arrays(keys: Iterable[str], repairs: bool = True) -> dict[str, str]:
     """Map our name for each array to its key among `keys`. Raises if a required one is missing, or one comes twice."""
     keys, found = list(keys), dict[str, str]()
     for key in keys:
-        name = OTHER_NAMES.get(key.lower(), key.lower())
+        name = _USUAL_NAMES.get(key.lower(), key.lower())
         if name in (*REQUIRED, *OPTIONAL) and found.setdefault(name, key) != key:
             raise UwcqlError(f"it has two arrays for {name}: {found[name]} and {key}.")
     if not repairs and found.keys() >= {*REQUIRED, "rewards", "terminals"}:
@@ -76,15 +82,14 @@ def by_step(stored: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     if "episodes" in arrays:
         arrays["episodes"] = np.unique(arrays["episodes"], return_inverse=True)[1]
     if (lengths := arrays.pop("lengths", None)) is not None and lengths.dtype.kind in "iuf" and lengths.sum() == rows:
-        arrays.setdefault("lasts", lengths.cumsum().astype(np.int64))
-    for name, mark, shift in (("firsts", "firsts", 0), ("lasts", "timeouts", -1)):
+        arrays.setdefault("ends", lengths.cumsum().astype(np.int64))
+    for name in ("firsts", "ends"):
         listed = arrays.get(name)
         if listed is None or listed.ndim != 1 or listed.dtype.kind not in "iu" or not 0 < len(listed) < rows:
             continue
         if (np.diff(listed.astype(np.int64)) > 0).all() and listed[0] >= 0 and listed[-1] <= rows:
-            del arrays[name]
             # An end is the last row itself or, if the last end is the number of rows, the one after.
-            arrays.setdefault(mark, np.isin(np.arange(rows), listed.astype(np.int64) + shift * (listed[-1] == rows)))
+            arrays[name] = np.isin(np.arange(rows) + (name == "ends" and listed[-1] == rows), listed)
     return arrays
 
 
@@ -94,12 +99,13 @@ def with_usual_flags(arrays: dict[str, np.ndarray]) -> tuple[dict[str, np.ndarra
     marks = [usual["timeouts"]] if "timeouts" in usual else []
     if "firsts" in arrays:
         marks.append(np.append(arrays["firsts"][1:], False))
-    if "lasts" in arrays:
-        marks.append(arrays["lasts"])
+    marks += [arrays[name] for name in ("lasts", "ends") if name in arrays]
     if "episodes" in arrays:
-        marks.append(np.append(arrays["episodes"][1:] != arrays["episodes"][:-1], False))
+        changes = np.append(np.diff(arrays["episodes"]) != 0, False)
+        is_shuffled = "next_observations" in arrays and changes.mean() > 0.5
+        marks += [] if is_shuffled else [changes]
     dones = arrays.get("dones", ~arrays["not_dones"] if "not_dones" in arrays else None)
-    if "discounts" in arrays and dones is None and not arrays.keys() & {"terminals", "lasts"}:
+    if is_dm_env := "discounts" in arrays and dones is None and not arrays.keys() & {"terminals", "lasts"}:
         usual["terminals"] = arrays["discounts"] == 0
 
     notes: list[str] = []
@@ -113,7 +119,7 @@ def with_usual_flags(arrays: dict[str, np.ndarray]) -> tuple[dict[str, np.ndarra
         marks += [dones] * len(notes)
     if marks:
         usual["timeouts"] = np.logical_or.reduce(marks)
-    if "next_observations" not in usual and arrays.keys() & {"lasts", "discounts"}:
+    if "next_observations" not in usual and (is_dm_env or "lasts" in arrays):
         notes += _align_time_steps(usual, np.logical_or.reduce([usual[CUTS], *marks]), "lasts" in arrays)
     return usual, notes
 

@@ -19,6 +19,8 @@ logger = logging.getLogger(__name__)
 # only the observation after a terminal step.
 CUTS, FINALS = "cuts", "finals"
 _NO_ROWS = np.empty(0, np.int64)
+# A reading this many usual ranges away is no state that a reset could lead to.
+_GLITCH = 10
 
 
 def since_last(ends: Flags, rows: Integers) -> Integers:
@@ -125,13 +127,14 @@ class EpisodeEnds:
         now, after, distance = self._observations, self._successors, self._distance
         sample = some(np.arange(len(now) - 1))
         gaps, steps = distance(after[sample], now[sample + 1]), distance(now[sample], after[sample])
-        if (noise := typical(gaps[steps > SAME])) > max(SAME, typical(steps[steps > SAME]) / 10):
+        gaps, steps = gaps[steps > SAME], steps[steps > SAME]  # a plant at rest leads to any row
+        if (noise := typical(gaps)) > SAME and typical(gaps, 0.8) > typical(steps) / 10:
             return _NO_ROWS
         gaps = distance(after[rows], now[rows + 1])
         rows, gaps = rows[gaps > max(SAME, 10 * noise)], gaps[gaps > max(SAME, 10 * noise)]
         # A glitch in one copy of a reading leaves the other copies in line.
         around = np.minimum(distance(now[rows], now[rows + 1]), distance(after[rows], after[rows + 1]))
-        return rows[(gaps < 10 * around) | ((gaps < 10) & (around > typical(steps, 0.9) + SAME))]
+        return rows.compress(gaps < np.maximum(_GLITCH, 10 * around))
 
     def _are_far(self, jumps: Integers, after: Floats) -> bool:
         """Whether the jumps are too long for a few steps that were thinned out."""
@@ -168,14 +171,17 @@ class EpisodeEnds:
         arriving, leaving = typical(distance(now[rows - 1], now[rows])), typical(distance(now[rows], now[rows + 1]))
         unpaid = (np.count_nonzero(rewards == 0) - len(suspects) + 1) / len(rewards)
         if rewards[0] and unpaid ** len(suspects) < 1e-3:  # too many zeros for chance
-            return 2 * leaving > arriving
+            return 4 * leaving > arriving
         is_ordinary = ~self.ends
         is_ordinary[suspects] = False
         others = some(np.flatnonzero(is_ordinary))
         # The file's first row is a first step for certain.
         usual = max(typical(distance(now[others], now[others + 1]), 0.9), distance(now[:1], now[1:2])[0], SAME)
-        from_start, then_from_start = (typical(distance(now[each], now[:1])) for each in (rows, rows + 1))
-        return leaving > 2 * max(arriving, usual) or (len(rows) >= 3 and 3 * then_from_start < from_start)
+        if leaving > 2 * max(arriving, usual):
+            return True
+        # Where a step goes as far as a reset, the starts still lie close together.
+        before, after = typical(distance(now[rows], now[:1])), typical(distance(now[rows + 1], now[:1]), 0.9)
+        return len(rows) > 1 and before > (3 if len(rows) > 2 else 100) * after + SAME
 
     def _drop_terminals_at(self, limit: int, timeouts: Flags | None) -> None:
         steps = np.delete(np.arange(len(self.ends)), self.false_rows)

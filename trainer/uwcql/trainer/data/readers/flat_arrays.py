@@ -19,11 +19,6 @@ REQUIRED = ("observations", "actions")
 # d3rlpy marks every episode's end as `episode_terminals`, where D4RL marks the time limits as `timeouts`.
 OPTIONAL = ("rewards", "terminals", "next_observations", "timeouts", "episode_terminals")
 VALUES = (*REQUIRED, "rewards", "next_observations")
-OTHER_NAMES = {
-    **{"obs": "observations", "action": "actions", "reward": "rewards", "next_obs": "next_observations"},
-    **dict.fromkeys(("terminated", "terminations"), "terminals"),
-    **dict.fromkeys(("truncated", "truncations"), "timeouts"),
-}
 # Actions are discrete if they are whole numbers with at most this many values, each taken this often on average.
 DISCRETE_VALUES, DISCRETE_REPEATS = 10, 3
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from uwcql.protos.errors import UwcqlError
 from uwcql.protos.tensors import Flags
@@ -76,7 +77,7 @@ def _spans_several_steps(now: np.ndarray, after: np.ndarray, ends: Flags, stride
     turns, before_ends = some(np.arange(stride - 1, len(now) - 1, stride)), _before(ends, stride)
     apart, step = distance(now[turns], now[turns + 1]), distance(now[turns], after[turns])
     astray = distance(after[before_ends], now[before_ends + stride])
-    return typical(apart) <= 0.75 * typical(step) or typical(astray) > SAME
+    return typical(apart[step > SAME]) < 0.75 * typical(step[step > SAME]) or typical(astray) > SAME
 
 
 def _before(ends: Flags, stride: int) -> Integers:
@@ -87,21 +88,23 @@ def _before(ends: Flags, stride: int) -> Integers:
 def _by_likeness(observations: np.ndarray, ends: Flags) -> Turns | None:
     distance = Ruler(observations)
 
-    def apart(rows: Integers, lag: int) -> float:
-        return typical(distance(observations[rows], observations[rows + lag]))
+    def apart(rows: Integers, lag: int) -> NDArray[np.float64]:
+        return distance(observations[rows], observations[rows + lag])
 
     # Environments that start together meet their time limits together, which makes a run of flags.
     last_rows = np.flatnonzero(ends)
     runs = np.diff(np.flatnonzero(np.diff(last_rows, prepend=-2) > 1), append=len(last_rows))
     if runs.size and 1 < (stride := int(np.median(runs))) <= len(ends) / 3:
         rows = some(np.arange(len(ends) - stride))
-        if apart(rows, stride) < 0.8 * apart(rows, 1):
+        own, beside = apart(rows, stride), apart(rows, 1)
+        if typical(own[own + beside > SAME]) < 0.8 * typical(beside[own + beside > SAME]):
             return Turns(stride)
     if not (stride := _nearest_lag(observations)):
         return None
     # Otherwise one environment's reset leaves the row before it, which is another's, on its course.
     rows = _before(ends, stride)
-    return Turns(stride, certain=apart(rows + 1, stride) > 3 * apart(rows, stride))
+    usual = max(typical(apart(rows, stride)), typical(apart(some(np.arange(len(ends) - stride)), stride), 0.75))
+    return Turns(stride, certain=typical(apart(rows + 1, stride)) > 3 * usual)
 
 
 def _nearest_lag(observations: np.ndarray) -> int:

@@ -18,6 +18,8 @@ from uwcql.trainer.data.dataset import check_size
 from uwcql.trainer.data.log import Log
 from uwcql.trainer.data.readers import tables
 from uwcql.trainer.data.readers.array_names import terminals_among
+from uwcql.trainer.data.readers.arrow_columns import LONGEST_LIST, holds_lists
+from uwcql.trainer.data.readers.cells import holds_numbers
 from uwcql.trainer.data.reading import Reading
 from uwcql.trainer.data.wording import first_few
 
@@ -50,7 +52,10 @@ def read_lerobot(folder: Path, reading: Reading) -> Log:
         names[feature] = _column_names(feature, features.get(feature, {}).get("names"), len(parts), [*columns])
         columns |= dict(zip(names[feature], parts, strict=True))
 
-    roles = {role: [glob.escape(name) for each in found for name in names[each]] for role, found in chosen.items()}
+    def spelled_out(wanted: Sequence[str]) -> list[str]:
+        return [name for each in wanted for name in (map(glob.escape, names[each]) if each in names else [each])]
+
+    roles = {role: spelled_out(found) for role, found in chosen.items()}
     for role in ("obs", "action"):
         if not (roles[role] or reading.columns.get(role)):
             raise UwcqlError(
@@ -58,7 +63,8 @@ def read_lerobot(folder: Path, reading: Reading) -> Log:
             )
     columns["terminated"], notes = _terminals(frames)
     roles |= {"episode": [_EPISODE], "step": [_FRAME] * (_FRAME in columns), "truncated": []}
-    given = {role: each for role, each in roles.items() if each or role == "truncated"} | dict(reading.columns)
+    given = {role: each for role, each in roles.items() if each or role == "truncated"}
+    given |= {role: spelled_out(wanted) for role, wanted in reading.columns.items()}
     log = tables.read_frame(pa.table(columns), folder.resolve().name, replace(reading, columns=given))
 
     if images := [name for name, each in features.items() if each.get("dtype") in ("video", "image")]:
@@ -83,7 +89,9 @@ def _frames(files: Sequence[Path]) -> pa.Table:
     parts, values = list[pa.Table](), 0
     for path in files:
         with pyarrow.parquet.ParquetFile(path) as file:
-            numeric = [field.name for field in file.schema_arrow if _holds_numbers(field.type)]
+            numeric = [
+                field.name for field in file.schema_arrow if holds_numbers(field.type) or holds_lists(field.type)
+            ]
             if _EPISODE not in numeric:
                 raise UwcqlError(f"{path.name} has no column {_EPISODE}.")
             groups = map(file.metadata.row_group, range(file.metadata.num_row_groups))
@@ -94,22 +102,13 @@ def _frames(files: Sequence[Path]) -> pa.Table:
     return frames.sort_by([(name, "ascending") for name in (_EPISODE, _FRAME) if name in frames.column_names])
 
 
-def _is_list(kind: pa.DataType) -> bool:
-    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
-
-
-def _holds_numbers(kind: pa.DataType) -> bool:
-    kind = kind.value_type if _is_list(kind) else kind
-    return bool(pa.types.is_floating(kind) or pa.types.is_integer(kind) or pa.types.is_boolean(kind))
-
-
 def _chosen(features: Sequence[str], patterns: Sequence[str]) -> list[str]:
     matches = ([name for name in features if re.fullmatch(pattern, name)] for pattern in patterns)
     return sorted(next(filter(None, matches), []), key=lambda name: (name != "observation.state", name))
 
 
 def _split(cells: pa.ChunkedArray, feature: str) -> list[pa.ChunkedArray]:
-    if not _is_list(cells.type):
+    if not holds_lists(cells.type):
         return [cells]
     lengths = pc.list_value_length(cells).drop_null().unique().to_pylist()
     if len(lengths) > 1:
@@ -118,7 +117,7 @@ def _split(cells: pa.ChunkedArray, feature: str) -> list[pa.ChunkedArray]:
                 f"its feature {feature} has {lengths[0]} values in some frames, and {lengths[1]} in others."
             )
         return []
-    return [pc.list_element(cells, index) for index in range(sum(lengths))]
+    return [pc.list_element(cells, index) for index in range(sum(lengths))] if sum(lengths) <= LONGEST_LIST else []
 
 
 def _column_names(feature: str, listed: Any, size: int, taken: Sequence[str]) -> list[str]:

@@ -17,7 +17,7 @@ from uwcql.trainer.data.readers.ruler import SAME, Ruler, some
 from uwcql.trainer.data.reading import Reading
 from uwcql.trainer.data.wording import counted
 
-_ENDS = ("terminals", "timeouts", "episode_terminals", "dones", "lasts")
+_ENDS = ("terminals", "timeouts", "episode_terminals", "dones", "lasts", "ends")
 
 
 def check_buffer(stored: Mapping[str, Any]) -> None:
@@ -133,17 +133,21 @@ class _Buffer:
         """Gather each environment's rows, if they took turns."""
         if self.arrays[CUTS][:-1].any():
             return
-        ends, firsts = self._ends(), self.arrays.get("firsts", False)
-        if "next_observations" not in self.arrays and not ends.any():
-            ends |= firsts  # environments that start together show in these as well
-        turns = find_turns(self.arrays, ends)
-        if turns and turns.certain and turns.environments:
-            lanes = np.arange(len(self.arrays[CUTS])) % turns.environments
+        if (lanes := self._environments()) is not None:
             order = lanes.argsort(kind="stable")
             self._take(order, np.diff(lanes[order], append=-1) != 0)
-            self.notes.append(
-                f"Untangled {turns.environments:,} interleaved environments, which had a row each in turn"
-            )
+            self.notes.append(f"Untangled {lanes.max() + 1:,} interleaved environments, which had a row each in turn")
+
+    def _environments(self) -> Integers | None:
+        """A number for each row's environment, if they took turns."""
+        ends, ids = self._ends(), self.arrays.get("episodes")
+        if "next_observations" not in self.arrays:
+            if ids is not None and np.count_nonzero(np.diff(ids)) > max(len(ids) / 4, 2 * ids.max()):
+                return ids
+            if not ends.any():
+                ends |= self.arrays.get("firsts", False)  # environments that start together show in these as well
+        turns = find_turns(self.arrays, ends)
+        return np.arange(len(ends)) % turns.environments if turns and turns.certain and turns.environments else None
 
     def unwrap(self) -> None:
         """Start a ring buffer that has wrapped round at its oldest row."""
