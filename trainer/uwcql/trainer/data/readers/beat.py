@@ -13,14 +13,17 @@ JITTER = 0.501
 # One that is further off may still be jitter, if it is below this many periods and the rows around it keep the beat.
 MOST_PERIODS_LATE, NEIGHBOURS = 2.5, 8
 # A coarse clock skips or repeats a tick at even intervals. This share of them must be even, and cover this much.
-EVEN_SHARE, COVERED_SHARE = 0.85, 0.6
+EVEN_SHARE, COVERED_SHARE = 0.85, 0.65
+# Fewer intervals may be even by chance, so they count only if they are short, and as even as can be.
+FEW_INTERVALS = 4
 _SAMPLE = 100_000
 
 
 @dataclass(frozen=True)
 class Beat:
-    """`gaps` and `crowded` flag the strides that are too long and too short. A coarse clock ticks too seldom to show
-    each row's own time.
+    """`gaps` flags the strides that are too long, and `crowded` those that are too short.
+
+    A coarse clock ticks too seldom to show each row's own time.
     """
 
     period: float
@@ -47,32 +50,31 @@ def find_beat(strides: Doubles, resolution: int = 0, may_be_coarse: bool = True)
     excess = strides / period - 1
     gaps, crowded = excess > JITTER, excess < -JITTER
     if (doubtful := np.flatnonzero((gaps & (excess < MOST_PERIODS_LATE - 1)) | (crowded & (strides > 0)))).size:
-        is_made_up = np.sign(excess[doubtful]) * _lasting_shift(excess, doubtful) < JITTER
+        is_made_up = _is_made_up(excess, doubtful)
         gaps[doubtful[is_made_up]] = crowded[doubtful[is_made_up]] = False
         period = _mean(strides, (strides > 0) & ~gaps & ~crowded)
     return Beat(period, gaps, crowded)
 
 
-def _lasting_shift(excess: Doubles, rows: np.ndarray) -> Doubles:
-    """In periods, how much later the rows after each of these strides come, on average, than those before it.
+def _is_made_up(excess: Doubles, odd: np.ndarray) -> Flags:
+    """Whether the strides around each `odd` one make up for its `excess`, which is in periods.
 
-    A missing row delays all that follow. A late stamp delays only itself.
+    A missing row delays all that follow. A late stamp delays only itself, so the stride next to it is short.
     """
-    shift = np.zeros(len(rows))
-    for distance in range(1 - NEIGHBOURS, NEIGHBOURS):
-        near = rows + distance
-        is_inside = (near >= 0) & (near < len(excess))
-        nearby = np.nan_to_num(excess.take(near, mode="clip")) * is_inside
-        # Another gap, or a repeated stamp, makes up for nothing.
-        is_jitter = (nearby > -1) & (nearby < MOST_PERIODS_LATE - 1)
-        shift += nearby * is_jitter * (1 - abs(distance) / NEIGHBOURS)
-    return shift
+    distances = np.arange(1 - NEIGHBOURS, NEIGHBOURS)
+    nearby = np.pad(excess.astype(np.float32), NEIGHBOURS)[odd[:, None] + NEIGHBOURS + distances]
+    nearby[~((nearby > -1) & (nearby < MOST_PERIODS_LATE - 1))] = 0  # an end, a gap or a repeat makes up for nothing
+    nearby *= np.sign(excess[odd, None])
+    # How much later the rows after it come, on average, than those before it.
+    lasting = nearby @ (1 - np.abs(distances) / NEIGHBOURS)
+    at_once = np.abs(excess[odd]) + nearby[:, np.abs(distances) == 1].min(axis=1)
+    return np.asarray((lasting < JITTER) & (at_once < JITTER))
 
 
 def _may_be_a_tick(stride: float, resolution: int) -> bool:
-    """Whether a clock may be rounded to `stride`: a power of ten, a minute or a day, or a computer's timer tick."""
+    """Whether a clock may be rounded to `stride`: a power of ten, a minute or a day, or Windows' 1/64 of a second."""
     is_decimal = abs(math.remainder(math.log10(stride), 1)) < 1e-3
-    return is_decimal or (resolution > 0 and (stride in (60, resolution) or stride < 0.02))
+    return is_decimal or 0.0149 < stride < 0.0161 or (resolution > 0 and stride in (60, resolution))
 
 
 def _coarse_beat(strides: Doubles, tick: float, resolution: int) -> Beat | None:
@@ -123,9 +125,9 @@ def _is_even(marked: Flags, between: Flags) -> bool:
     if len(lengths := lasts - firsts) < 2:
         return False
     usual = np.median(lengths)
-    if len(lengths) < 4 and usual > 2 * NEIGHBOURS:
+    is_even = np.abs(lengths - usual) <= 1 + usual * min(0.4, len(lengths) / 50)
+    if len(lengths) < FEW_INTERVALS and (np.ptp(lengths) > 1 or usual > 8 * len(lengths)):
         return False
-    is_even = np.abs(lengths - usual) <= 1 + usual * min(0.4, len(lengths) / 50)  # a few may be even by chance
     return bool(is_even.mean() >= EVEN_SHARE and marked.sum() * usual >= COVERED_SHARE * (marked | between).sum())
 
 

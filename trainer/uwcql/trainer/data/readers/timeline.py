@@ -22,9 +22,11 @@ _SEVERAL_UNITS = "If they are of several units or runs, name the column that tel
 
 
 class Timeline:
-    """Attributes:
-    rows: in the clock's order, without copies.
-    cuts: flags those that the next row of their episode does not follow by one period.
+    """A table's rows along its clock.
+
+    Attributes:
+        rows: in the clock's order, without copies.
+        cuts: flags those that the next row of their episode does not follow by one period.
     """
 
     def __init__(self, rows: OrderedRows, clock: Clock) -> None:
