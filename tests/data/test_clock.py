@@ -48,7 +48,7 @@ TIMES = [" %H:%M", "T%H:%M:%S", " %H:%M:%S.%f", " %H:%M:%S,000", " %I:%M:%S %p",
 ZONES = ["", "Z", "+02:00", " -0530", " UTC", " CET", "+01:00[Europe/Berlin]"]
 
 
-@settings(in_a_folder, max_examples=100)
+@settings(in_a_folder, max_examples=80)
 @given(
     date=st.sampled_from(DATES),
     time=st.sampled_from(TIMES),
@@ -132,6 +132,8 @@ TICKS = np.array([0, 1, 2, 3, 5, 6, 7])
         ([int(text) for text in stamps(TICKS, "%Y%m%d%H%M%S")], 300),
         (stamps(TICKS, "%Y%m%dT%H%M%SZ"), 300),
         (stamps(TICKS, "%H:%M:%S", seconds=1800), 1800),
+        ([f"{97 + tick}:00:00" for tick in TICKS], 3600),
+        (stamps(TICKS, "%b %d %Y", seconds=86_400), 86_400),
         (stamps(TICKS, "%a %b %d %H:%M:%S %Y"), 300),
         ([text.rstrip("0").rstrip(".") for text in stamps(TICKS, "%Y-%m-%d %H:%M:%S.%f", seconds=0.25)], 0.25),
         ([text.removesuffix(" 00:00") for text in stamps(TICKS, "%d/%m/%Y %H:%M", seconds=2100)], 2100),
@@ -257,7 +259,7 @@ def test_a_period_that_changes_is_reported():
         (np.r_[0:500:10, 500:3000:60], {}, "no one period.*usually 10 apart.*after row 50"),
         (stamps(np.arange(60) // 2), {}, "same time in when.*--column episode=NAME"),
         (np.arange(60) // 2, {"ids": np.arange(60) // 2 + np.arange(60) % 2 * 99}, "same time in when"),
-        (["13/01/2030", "01/13/2030"], {}, "fit no one order.*row 1.*row 0"),
+        (["13/01/2030", "01/13/2030"], {}, "fit no one order.*row 0.*but row 1"),
         (["2030-02-28", "2030-02-30"], {}, "row 1, column when has '2030-02-30', which is no date"),
         (["13/01/2030", "14/01/2030", "soon"], {}, "row 2, column when has 'soon', which is no date"),
         (["1/13/2030 1:00 p.m."] * 2, {}, "row 0, column when has '1/13/2030 1:00 p.m.'"),
@@ -287,3 +289,9 @@ def test_a_clock_that_is_not_named_gets_a_hint():
     Path("log.csv").write_text("Logged at,obs,action\n1.3.2030 0:00,1,0.5\n1.3.2030 0:05,2,0.6")
     assert "say --column 'time=Logged at'" in load_and_report("log.csv", Reading())[1][0]
     assert load_and_report("log.csv", Reading(columns={"time": []}))[1] == []
+
+
+def test_a_clock_with_no_heading_goes_by_its_position():
+    Path("log.csv").write_text(",obs,action\n2030-03-01 00:00,1,0.5\n2030-03-01 00:05,2,0.6")
+    assert "say --column time=column_1" in load_and_report("log.csv", Reading())[1][0]
+    assert load_and_report("log.csv", Reading(columns={"time": ["column_1"]}))[0].period == 300

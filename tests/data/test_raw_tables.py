@@ -82,7 +82,15 @@ def test_a_row_with_no_known_place_is_left_out(name, hole):
 
 
 @pytest.mark.parametrize(
-    "units", [["°C,m3/h,%,EUR"], [",[bar],,"], ["1/s,1,0-100%,-"], ["-,-,%,-"], ["Level,Flow,Pump,Gain", "m,l/s,%,"]]
+    "units",
+    [
+        ["°C,m3/h,%,EUR"],
+        [",[bar],,"],
+        ["1/s,1,0-100%,-"],
+        ["UTC+01:00,-,%,-"],
+        ["-,-,%,-"],
+        ["Level,Flow,Pump,Gain", "m,l/s,%,"],
+    ],
 )
 def test_units_under_the_header_are_skipped(units):
     dataset, notes = read(text_of([HEADER, *([line] for line in units), *ROWS]))

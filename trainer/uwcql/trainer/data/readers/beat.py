@@ -68,7 +68,13 @@ def _is_made_up(excess: Doubles, odd: np.ndarray) -> Flags:
     # How much later the rows after it come, on average, than those before it.
     lasting = nearby @ (1 - np.abs(distances) / NEIGHBOURS)
     at_once = np.abs(excess[odd]) + nearby[:, np.abs(distances) == 1].min(axis=1)
-    return np.asarray((lasting < JITTER) & (at_once < JITTER))
+    return np.asarray((lasting < JITTER) & ((at_once < JITTER) | _scatters(excess)))
+
+
+def _scatters(excess: Doubles) -> bool:
+    """Whether the stamps scatter about a steady beat, and do not drift. Then long and short strides alternate."""
+    small = np.where(np.abs(excess[:_SAMPLE]) < JITTER, excess[:_SAMPLE], 0)
+    return bool(small[1:] @ small[:-1] < -0.25 * (small @ small))
 
 
 def _may_be_a_tick(stride: float, resolution: int) -> bool:

@@ -129,6 +129,10 @@ def holds_numbers(kind: pa.DataType) -> bool:
 def _advice(cell: str, name: str) -> str:
     if looks_like_a_time(cell):
         return _as_clock(name)
+    if cell.strip() == name:
+        return "If several files were pasted together, give them one by one."
+    if cell.lstrip().startswith("["):
+        return "Give each number of a list its own column, or save the table as Parquet."
     if re.search(r"\d", cell):
         return "Save numbers plain, with no unit and no grouping."
     return "If it means that there was no reading, empty such cells."

@@ -15,7 +15,7 @@ import pyarrow.csv
 
 from uwcql.protos.errors import UwcqlError
 from uwcql.trainer.data.readers.cells import looks_like_a_time
-from uwcql.trainer.data.readers.csv_layout import find_layout
+from uwcql.trainer.data.readers.csv_layout import find_layout, positional_name
 from uwcql.trainer.data.reading import Reading
 
 MAX_BYTES = 24 * 10**9
@@ -37,8 +37,11 @@ class CsvFile:
         self._dialect, self.header, self._skipped_lines = find_layout(head, reading.columns, reading.repairs)
         self.separator = self._dialect.separator
         rows = [self._dialect.cells(line) for line in head[self._skipped_lines :]]
-        dated = {name for row in rows for name, cell in zip(self.header, row, strict=False) if looks_like_a_time(cell)}
-        self.dated = [*map(str.strip, dated)]
+        dated = {at for row in rows for at, cell in enumerate(row[: len(self.header)]) if looks_like_a_time(cell)}
+        for at, name in enumerate(self.header):  # a data frame's index has no name, and is often its clock
+            if not name.strip() and (at in dated or positional_name(at) in reading.columns.get("time", [])):
+                self.header[at] = positional_name(at)
+        self.dated = [self.header[at].strip() for at in dated]
 
     def batches(self, wanted: Sequence[int]) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
         """Yield batches of rows, with each row's line number. Blank rows are left out.

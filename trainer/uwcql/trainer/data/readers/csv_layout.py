@@ -57,6 +57,10 @@ def find_layout(lines: Sequence[str], given: Given, repairs: bool) -> Layout:
     return _by_names(tables, given) or _by_numbers(tables, given)
 
 
+def positional_name(index: int) -> str:
+    return f"column_{index + 1}"
+
+
 def _by_names(tables: Mapping[Dialect, list[list[str]]], given: Given) -> Layout | None:
     """The layout, if a line has the names that are wanted."""
     candidates = []
@@ -89,10 +93,10 @@ def _by_numbers(tables: Mapping[Dialect, list[list[str]]], given: Given) -> Layo
     if above := [at for at in range(first) if len(rows[at]) >= width and 2 * _count_words(rows[at]) > width]:
         at = max(above, key=lambda at: (len(rows[at]) == width, _count_words(rows[at])))
         return Layout(dialect, rows[at], at + 1)
-    header = [f"column_{number}" for number in range(1, width + 1)]
+    header = [*map(positional_name, range(width))]
     if _count_roles(header, given, REQUIRED) < len(REQUIRED):
         raise UwcqlError(
-            f"it has no header, so its columns are called column_1 to column_{width}. "
+            f"it has no header, so its columns are called column_1 to {header[-1]}. "
             "Give each its role, as in --column obs=column_1,column_2 --column action=column_3."
         )
     return Layout(dialect, header, first)

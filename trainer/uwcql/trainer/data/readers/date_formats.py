@@ -25,11 +25,11 @@ _TIME_ENDING = (
 )
 # A time has colons. Only after a date can it do with points, dashes or nothing.
 _TIMES = [
-    re.compile(rf"{before}(?P<hour>{field})(?P<mark>{mark}){field}(?P<seconds>(?P=mark){field})?{_TIME_ENDING}{after}")
-    for before, field, mark, after in [
-        (r"(?<!\d)", r"\d\d?", ":", ""),
-        (r"(?<=\d[\sT_])", r"\d\d?", "[.-]", r"\s*$"),
-        (r"(?:(?<=^\d{8})|(?<=^\d{8}[\sT_]))", r"\d\d", "", r"\s*$"),
+    re.compile(rf"{before}(?P<hour>{hour})(?P<mark>{mark}){field}(?P<seconds>(?P=mark){field})?{_TIME_ENDING}{after}")
+    for before, hour, field, mark, after in [
+        (r"(?<!\d)", r"\d\d?|^\d{3,5}", r"\d\d?", ":", ""),
+        (r"(?<=\d[\sT_])", r"\d\d?", r"\d\d?", "[.-]", r"\s*$"),
+        (r"(?:(?<=^\d{8})|(?<=^\d{8}[\sT_]))", r"\d\d", r"\d\d", "", r"\s*$"),
     ]
 ]
 _MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
@@ -78,7 +78,7 @@ def format_of(cell: str, order: str) -> DateFormat | None:
     fields = _DATE_FIELD.findall(date)
     if len(fields) != 3 and (fields or not time):
         return None
-    if re.search(r"[^\W\d_T]|%", _WEEKDAY.sub("", _DATE_FIELD.sub("", date))):
+    if re.search(r"[^\W\d_T年月日]|%", _WEEKDAY.sub("", _DATE_FIELD.sub("", date))):
         return None  # an unknown word may change the meaning, as "p.m." does
     shown = _shown_order(fields)
     directives = (_directive(role, field) for role, field in zip(shown or order, fields, strict=False))
@@ -87,9 +87,11 @@ def format_of(cell: str, order: str) -> DateFormat | None:
         return DateFormat(pattern, None, 0, DAY, has_zone=False, needs_order=not shown)
     if time["fraction"] and not time["seconds"]:
         return None  # a spreadsheet has hidden the hours
-    offset, ends_day = _zone_seconds(time["name"], time["offset"]), time["hour"] == "24"
+    offset, hours = _zone_seconds(time["name"], time["offset"]), int(time["hour"])
+    # `strptime` knows neither the 24:00 that ends a day, nor the hours of a long run.
+    is_past_a_day = hours == 24 or (hours > 24 and not fields and bool(time["seconds"]))
     clock = [
-        "24" if ends_day else "%I" if time["half"] else "%H",
+        time["hour"] if is_past_a_day else "%I" if time["half"] else "%H",
         time["mark"] + "%M",
         time["mark"] + "%S" if time["seconds"] else "",
         cell[time.start("fraction") - 1] if time["fraction"] else "",
@@ -99,7 +101,7 @@ def format_of(cell: str, order: str) -> DateFormat | None:
     return DateFormat(
         pattern.replace(_TIME_MARK, "".join(clock)),
         time.span("fraction") if time["fraction"] else None,
-        DAY * ends_day - (offset or 0) - (0 if fields else _YEAR_1900),
+        HOUR * hours * is_past_a_day - (offset or 0) - (0 if fields else _YEAR_1900),
         1 if time["seconds"] else MINUTE,
         has_zone=offset is not None,
         needs_order=not shown,

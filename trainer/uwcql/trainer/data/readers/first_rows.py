@@ -37,7 +37,7 @@ def _are_units(cells: Sequence[pa.Array]) -> bool:
     if not filled or not all(holds_text(cell.type) for cell in filled):
         return False
     texts = [cell.cast(pa.string())[0].as_py().strip() for cell in filled]
-    if any(looks_like_a_time(text) or (is_number(text) and text != "1") for text in texts):
+    if any(is_number(text) or looks_like_a_time(text) for text in texts if text != "1" and not text[:1].isalpha()):
         return False  # only 1 can be a unit, that of a quantity with no dimension
     words = [text for text in texts if not means_no_reading(text)]
     return any(re.match(r"\W*[^\W\d]|1/", word) for word in words) or all(re.fullmatch(r"\W+", text) for text in texts)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import datetime, timedelta
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -43,10 +43,22 @@ class Clock:
     def date(self, row: int) -> str:
         if self.zone is None or np.isnan(self.times[row]):
             return ""
-        return f"{datetime(1970, 1, 1) + timedelta(seconds=int(self.times[row]))} {self.zone}".strip()
+        return f"{str(np.datetime64(int(self.times[row]), 's')).replace('T', ' ')} {self.zone}".strip()
 
     def span(self, length: float) -> str:
         return f"{length:g} s" if self.resolution else f"{length:g}"
+
+
+class _Misfit(NamedTuple):
+    """The first cell that rules out an order of day, month and year."""
+
+    row: int
+    order: str
+    place: str
+    cell: str
+
+    def __str__(self) -> str:
+        return f"{self.place} has {self.cell[:40]!r}"
 
 
 class ClockReader:
@@ -60,7 +72,8 @@ class ClockReader:
         orders = [order.lower() for order in given_order] or DATE_ORDERS
         self._parts: dict[str, list[Doubles]] = {order: [] for order in orders}
         self._is_order_given = bool(given_order)
-        self._first_misfits: dict[str, str] = {}
+        self._misfits: list[_Misfit] = []
+        self._rows = 0
         self._formats: set[DateFormat] = set()
         self._is_numeric: dict[str, bool] = {}
         self._origin: int | None = None
@@ -73,6 +86,7 @@ class ClockReader:
             if second and (any(self._is_numeric.values()) or ((first % DAY > 0) & (second[0] % DAY > 0)).any()):
                 raise UwcqlError(f"{' and '.join(self._names)} are not a date and a time of day. Name one for time.")
             parts.append(sum(second, first))
+        self._rows += len(columns[0])
 
     def finish(self, place: Place) -> Clock:
         name, formats = " and ".join(self._names), self._formats
@@ -87,7 +101,7 @@ class ClockReader:
         if not formats:
             return Clock(name, times)
         has_date = any(each.has_date for each in formats)
-        if not has_date and any(each.pattern for each in formats):  # times of day start again at midnight
+        if not has_date and np.fmax.reduce(times) <= DAY and any(each.pattern for each in formats):  # times of day
             known = ~np.isnan(times)
             times[known] = np.unwrap(times[known], period=DAY)
         zone = None if notes or not has_date else "UTC" * any(each.has_zone for each in formats)
@@ -147,7 +161,7 @@ class ClockReader:
                 return times
             if means_no_reading(left[0].as_py()):
                 is_left = pc.invert(has_no_reading(left)).to_numpy(zero_copy_only=False)
-            elif (found := format_of(left[0].as_py(), order)) and not np.isnan(found.seconds(left[:1])[0]):
+            elif found := _fitting_format(left, order):
                 self._formats.add(found)
                 times[rows] = seconds = found.seconds(left)
                 is_left = np.isnan(seconds)
@@ -156,21 +170,25 @@ class ClockReader:
             rows, left = rows[is_left], left.filter(is_left)
         if not len(left):
             return times
-        self._first_misfits[order] = f"{place(rows[0])}, column {name} has {left[0].as_py()[:40]!r}"
+        self._misfits.append(
+            _Misfit(self._rows + int(rows[0]), order, f"{place(rows[0])}, column {name}", left[0].as_py())
+        )
         return None
 
     def _unreadable(self) -> UwcqlError:
-        misfits = self._first_misfits
+        last = max(self._misfits)
         if self._is_order_given:
-            ((order, misfit),) = misfits.items()
-            return UwcqlError(f"{misfit}, which is no date or time with the {_ORDER_WORDS[order]}.")
-        if misfits["dmy"] != misfits["mdy"]:
-            return UwcqlError(
-                f"its dates fit no one order. With the day first, {misfits['dmy']}, which is no date. "
-                f"With the month first, {misfits['mdy']}."
-            )
-        last = max(misfits.values(), key=lambda misfit: int(misfit.split(",")[0].split()[-1]))
+            return UwcqlError(f"{last}, which is no date or time with the {_ORDER_WORDS[last.order]}.")
+        for other in self._misfits:
+            if other.order != "ymd" and _fitting_format(pa.array([last.cell]), other.order):
+                return UwcqlError(f"its dates fit no one order of day and month: {other}, but {last}.")
         return UwcqlError(f"{last}, which is no date or time that uwcql reads. One form is 2030-12-31 23:59:00.")
+
+
+def _fitting_format(cells: pa.Array, order: str) -> DateFormat | None:
+    """The format of the first cell, if that is a real date or time in this order."""
+    found = format_of(cells[0].as_py(), order)
+    return found if found and not np.isnan(found.seconds(cells[:1])[0]) else None
 
 
 def _first_reading(cells: pa.Array) -> str | None:
@@ -182,23 +200,21 @@ def _settled(readings: dict[str, Doubles], name: str, place: Place) -> tuple[Dou
     first = next(iter(readings.values()))
     known = np.flatnonzero(~np.isnan(first))
     strides = {order: np.abs(np.diff(times[known])) for order, times in readings.items()}
-    choices = " or ".join(_ORDER_WORDS[order] for order in readings)
-    doubt = f"the dates in {name} could be {choices}"
+    doubt = f"the dates in {name} could be {' or '.join(_ORDER_WORDS[order] for order in readings)}"
     fix = " or ".join(f"--column {DATES}={order}" for order in readings)
     differ = np.ptp([*strides.values()], axis=0) > 1
-    if not differ.any():
-        return first, f"Day and month cannot be told apart: {doubt}. The steps are the same either way"
     usual = usual_stride(next(iter(strides.values()))[~differ])
-    if 0 < usual < DAY / 2:
-        running = [order for order in readings if (strides[order][differ] <= 2 * usual).any()]
-        if len(running) == 1:
-            return readings[running[0]], (
-                f"Read the dates in {name} with the {_ORDER_WORDS[running[0]]}, since only then does the clock run on "
-                f"past midnight. To settle day and month yourself, say {fix}"
-            )
-        ranks = [np.argsort(times[known], kind="stable") for times in readings.values()]
-        if not running and all(np.array_equal(each, ranks[0]) for each in ranks):
-            return first, f"Day and month cannot be told apart: {doubt}. The steps are the same either way"
+    running = [order for order in readings if (strides[order][differ] <= 2 * usual).any()]
+    is_within_days = 0 < usual < DAY / 2
+    if is_within_days and len(running) == 1:
+        return readings[running[0]], (
+            f"Read the dates in {name} with the {_ORDER_WORDS[running[0]]}, since only then does the clock run on "
+            f"past midnight. To settle day and month yourself, say {fix}"
+        )
+    # If a gap lies between any two days, their order is all that counts.
+    ranks = [np.argsort(times[known], kind="stable") for times in readings.values()]
+    if not differ.any() or (is_within_days and not running and np.all(np.equal(ranks, ranks[0]))):
+        return first, f"Day and month cannot be told apart: {doubt}. The steps are the same either way"
     raise UwcqlError(
         f"day and month cannot be told apart: {doubt}, which matters at {place(known[differ.argmax() + 1])}. Say {fix}."
     )
