@@ -113,7 +113,7 @@ def compare_soap() -> None:
     ):
         with mock.patch.multiple(fitting, Soap=optimizer, LEARNING_RATE=learning_rate):
             started = time.perf_counter()
-            model = fitting.fit_dynamics(*(column[:FITTED_ROWS] for column in columns), count, seed=0)
+            model = fitting.fit_dynamics(*(column[:FITTED_ROWS] for column in columns), steps=count, seed=0)
             seconds = time.perf_counter() - started
         missed = model.errors(*(column[-JUDGED_ROWS:] for column in columns))
         loss = fitting.student_loss(missed.errors, missed.deviations(), fitting.FREEDOM)

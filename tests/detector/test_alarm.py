@@ -16,7 +16,7 @@ from uwcql.client import PolicyClient
 from uwcql.evaluator import evaluate
 from uwcql.protos.errors import UwcqlError
 from uwcql.protos.memory import MemoryLayout
-from uwcql.protos.policy_pb2 import ModelCard
+from uwcql.protos.policy_pb2 import ModelCard, TrainingSummary
 from uwcql.serving import LocalPolicy, PolicyServer
 from uwcql.serving.runtime.alarm import AlarmSettings
 from uwcql.serving.runtime.graph import open_session
@@ -107,7 +107,7 @@ def test_a_real_robots_faults_raise_the_alarm():
 
 def test_without_a_simulator_the_calibration_episodes_are_kept_from_training(point_file):
     dataset = load_dataset(point_file)
-    held_out = held_out_rows(dataset, seed=0)
+    held_out = held_out_rows(dataset, TrainingSummary())
     assert dataset.select(held_out).episode_lengths.tolist() == [20] * 20
     spoilt = point_arrays()
     spoilt["actions"][held_out] = spoilt["actions"][held_out][::-1]
@@ -118,9 +118,16 @@ def test_without_a_simulator_the_calibration_episodes_are_kept_from_training(poi
     assert policies[0].card.uncertainty.calibrated_on == "episodes of its dataset that training left out"
 
 
-def test_one_long_episode_gives_up_its_end():
-    arrays = point_arrays() | {"timeouts": np.zeros(4000, bool)}
-    assert np.flatnonzero(held_out_rows(load_dataset(write_hdf5("one.h5", arrays)), 0)).tolist() == [*range(3600, 4000)]
+def test_one_run_that_idles_at_its_end_is_calibrated_on_its_busy_part_too():
+    rng, rows, position = np.random.default_rng(0), [], 0.0
+    for step in range(3000):
+        push = rng.normal(0, 1) if step < 2600 else rng.normal(0, 0.01)
+        rows.append([position, push])
+        position += 0.1 * (push - position) + 0.02 * push * rng.normal()
+    seen, pushes = np.hsplit(np.float32(rows), 2)
+    run = train({"observations": seen, "actions": pushes}, algo="bc", steps=5, threads=1, dynamics_steps=100)
+    episode = LocalPolicy(export(run)).episode()
+    assert not [episode.act(seen[step], applied_action=pushes[step - 1]) for step in range(3000)][-1].alarm
 
 
 def test_recorded_episodes_recalibrate_a_policy_to_its_deployment(point_policy):

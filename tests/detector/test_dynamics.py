@@ -71,7 +71,9 @@ def test_a_stored_model_gives_the_same_answers(model):
 
 def test_a_run_fits_its_model_again_only_if_that_would_differ_or_is_damaged(tmp_path, monkeypatch):
     run, rows, fits = RunFolder(tmp_path), tank_steps(50, seed=0), []
-    monkeypatch.setattr(stored_dynamics, "fit_dynamics", lambda *given: fits.append(given) or fit_dynamics(*given))
+    monkeypatch.setattr(
+        stored_dynamics, "fit_dynamics", lambda *given, **how: fits.append(given) or fit_dynamics(*given, **how)
+    )
     first, again = (stored_dynamics.dynamics_of(run, rows, steps=1, seed=0) for _ in range(2))
     assert len(fits) == 1
     assert_close(again.state_dict(), first.state_dict(), atol=0, rtol=0)

@@ -203,7 +203,7 @@ def test_a_file_that_differs_from_torch_is_not_written(point_run, monkeypatch, p
     [
         ("checkpoint.safetensors", lambda content: content[:100], "damaged"),
         ("card.json", lambda content: content[:100], "damaged"),
-        ("config.toml", lambda content: content.replace(b"version = 1", b"version = 2"), "Upgrade uwcql"),
+        ("config.toml", lambda content: content.replace(b"version = 2", b"version = 3"), "Upgrade uwcql"),
         ("config.toml", lambda content: content.replace(b"width = 32", b"width = 16"), "does not match"),
     ],
 )
@@ -216,7 +216,7 @@ def test_a_damaged_or_newer_run_is_named(point_run, name, edit, message):
 
 def test_other_files_are_not_taken_for_policies(point_policy):
     model = onnx.load(point_policy)
-    model.metadata_props[0].value = '{"format_version": 2}'
+    model.metadata_props[0].value = '{"format_version": 3}'
     onnx.save(model, "newer.onnx")
     del model.metadata_props[:]
     onnx.save(model, "foreign.onnx")

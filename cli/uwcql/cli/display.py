@@ -37,6 +37,7 @@ def evaluation_report(result: Evaluation) -> str:
     episodes = zip(result.seeds, result.lengths, result.returns, strict=True)
     spread = margin(result.return_interval)
     form = number_format(result.mean_return, spread)
+    logged = "" if result.dataset_return is None else f" (dataset: {number(result.dataset_return, spread)})"
     score = "none: no reference returns are known; give them with --references"
     if result.normalized_score is not None:
         beside = "" if result.dataset_score is None else f" (dataset: {number(result.dataset_score)})"
@@ -46,8 +47,7 @@ def evaluation_report(result: Evaluation) -> str:
             result.env_id,
             f"{'seed':>6} {'steps':>6} {'return':>10}",
             *(f"{seed:6d} {length:6d} {format(total, form):>10}" for seed, length, total in episodes),
-            f"mean return       {with_interval(result.mean_return, result.return_interval)} "
-            f"(dataset: {number(result.dataset_return, spread)})",
+            f"mean return       {with_interval(result.mean_return, result.return_interval)}{logged}",
             f"normalized score  {score}",
             *_success_lines(result.success),
             f"uncertainty       mean {result.mean_uncertainty:.2f}; "

@@ -21,6 +21,7 @@ from uwcql.cli.options import (
     JsonOption,
     ModelOption,
     ReferencesOption,
+    RewardOption,
     SeedOption,
     alarm_options,
     column_names,
@@ -74,10 +75,11 @@ def estimate(
     steps: Annotated[int, Option(help="How many updates to fit for.")] = defaults.ESTIMATE_STEPS,
     seed: Annotated[int, Option(help="Equal seeds give equal estimates on one machine.")] = defaults.SEED,
     column: ColumnOption = None,
+    reward: RewardOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Estimate a policy's value from logged data, with no simulator."""
     from uwcql.trainer.estimation.estimating import estimate
 
-    result = estimate(policy, dataset, discount, steps, seed, column_names(column))
+    result = estimate(policy, dataset, discount, steps, seed, column_names(column), reward)
     print(json.dumps(dataclasses.asdict(result)) if as_json else display.estimate_report(result))

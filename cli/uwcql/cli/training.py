@@ -38,14 +38,17 @@ def demo(
 @reporting_errors("train")
 def train(
     dataset: Annotated[
-        str | None,
-        Argument(help="A CSV, Parquet, NumPy or HDF5 file, or a Minari dataset. Default: the built-in dataset."),
+        list[str] | None,
+        Argument(help="CSV, Parquet, NumPy or HDF5 files, or Minari or LeRobot datasets. Default: the built-in one."),
     ] = None,
     out: Annotated[Path | None, Option(help=f"The run folder. Default: a new one in ./{defaults.RUNS_FOLDER}.")] = None,
     env: EnvOption = None,
     column: ColumnOption = None,
     reward: RewardOption = None,
     continuous: ContinuousOption = False,
+    history: Annotated[
+        str | None, Option(metavar="N|auto", help="How many past steps the policy sees. Default: auto, from the data.")
+    ] = None,
     references: ReferencesOption = None,
     algo: Annotated[str | None, Option(metavar="|".join(ALGOS), help="UWCQL, the default, or a baseline.")] = None,
     preset: Annotated[
@@ -54,10 +57,13 @@ def train(
     steps: Annotated[int | None, Option(help="How many updates to make.")] = None,
     seed: Annotated[int | None, Option(help="Equal seeds give equal weights on one machine.")] = None,
     device: DeviceOption = None,
-    config: Annotated[Path | None, Option(help="A TOML file of settings; options override it.")] = None,
+    config: Annotated[
+        Path | None,
+        Option(help="A TOML file of settings, or a policy file to read the data like. Options override it."),
+    ] = None,
     resume: Annotated[bool, Option("--resume", help="Go on with --out, or with the newest run.")] = False,
 ) -> None:
-    """Train a policy on a dataset."""
+    """Train a policy on a dataset, or on several as one."""
     from uwcql.trainer.training.starting import train
 
     settings: dict[str, Any] = {
@@ -68,9 +74,15 @@ def train(
         "seed": seed,
         "device": device,
     }
-    settings |= {"reward": reward, "continuous": continuous or None}
+    settings |= {"reward": reward, "continuous": continuous or None, "history": history}
     run = train(
-        dataset, out=out, config=config, resume=resume, columns=column_names(column), references=references, **settings
+        dataset or None,
+        out=out,
+        config=config,
+        resume=resume,
+        columns=column_names(column),
+        references=references,
+        **settings,
     )
     print(display.next_command("export", run, *display.env_option(env)))
 

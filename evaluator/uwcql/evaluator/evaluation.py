@@ -27,7 +27,7 @@ from uwcql.evaluator.statistics import confidence_interval
 from uwcql.evaluator.success import Success
 from uwcql.evaluator.video import film
 from uwcql.evaluator.watching import Trace, success, traces, watch
-from uwcql.protos.card import normalized_score
+from uwcql.protos.card import dataset_return, normalized_score
 from uwcql.protos.errors import UwcqlError
 from uwcql.protos.policy_pb2 import Environment, ModelCard, ReferenceReturns
 from uwcql.support import defaults
@@ -54,7 +54,7 @@ class Evaluation:
     mean_return: float
     return_interval: tuple[float, float] | None
     normalized_score: float | None
-    dataset_return: float
+    dataset_return: float | None
     dataset_score: float | None
     mean_uncertainty: float
     high_uncertainty_share: float
@@ -149,8 +149,8 @@ def run_episodes(policy: Policy, setup: Setup, video: str | Path | None = None) 
         mean_return=mean_return,
         return_interval=confidence_interval(returns),
         normalized_score=normalized_score(mean_return, scale),
-        dataset_return=card.dataset.mean_return,
-        dataset_score=normalized_score(card.dataset.mean_return, setup.dataset_scale),
+        dataset_return=dataset_return(card),
+        dataset_score=normalized_score(dataset_return(card), setup.dataset_scale),
         mean_uncertainty=float(uncertainty.mean()),
         high_uncertainty_share=float((uncertainty > HIGH_UNCERTAINTY).mean()),
         latency_p50_ms=1000 * float(np.percentile(latencies, 50)),

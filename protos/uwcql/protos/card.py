@@ -10,10 +10,15 @@ from uwcql.protos.errors import PolicyError, UwcqlError, first_line
 from uwcql.protos.policy_pb2 import ModelCard, ObservationField, ReferenceReturns
 from uwcql.protos.tensors import Floats, as_floats
 
-POLICY_FORMAT_VERSION = 1
+POLICY_FORMAT_VERSION = 2
 METADATA_KEY = "uwcql.model_card"
 # An actor alone has its card under another key, so that no release takes it for a policy file.
 ACTOR_METADATA_KEY = "uwcql.actor_card"
+
+
+def format_version(card: ModelCard) -> int:
+    """The oldest format that describes this policy, so that older servers refuse only what they cannot run."""
+    return POLICY_FORMAT_VERSION if card.history else 1
 
 
 def card_to_dict(card: ModelCard) -> dict[str, Any]:
@@ -37,9 +42,14 @@ def card_from_json(text: str, source: object) -> ModelCard:
     return card
 
 
-def normalized_score(episode_return: float, references: ReferenceReturns) -> float | None:
+def dataset_return(card: ModelCard) -> float | None:
+    """The data's mean return, to set beside an environment's. None if it had no rewards, or a formula's."""
+    return None if card.dataset.lacks_rewards or card.reward_formula else card.dataset.mean_return
+
+
+def normalized_score(episode_return: float | None, references: ReferenceReturns) -> float | None:
     """D4RL's scale: 0 for a random policy and 100 for an expert. None without references."""
-    if not references.expert > references.random:
+    if episode_return is None or not references.expert > references.random:
         return None
     return 100 * (episode_return - references.random) / (references.expert - references.random)
 

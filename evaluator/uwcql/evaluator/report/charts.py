@@ -23,7 +23,7 @@ CURVES = {
 }
 
 
-def learning_curves(log: Sequence[Mapping[str, Any]], dataset_return: float) -> Figure | None:
+def learning_curves(log: Sequence[Mapping[str, Any]], dataset_return: float | None) -> Figure | None:
     if not (names := [name for name in CURVES if any(name in line for line in log)]):
         return None
     figure, panels = _panels(len(names), columns=3, height=2.2)
@@ -35,7 +35,7 @@ def learning_curves(log: Sequence[Mapping[str, Any]], dataset_return: float) -> 
             markersize=3,
         )
         axes.set_title(CURVES[name], fontsize="medium")
-        if name == "mean_return":
+        if name == "mean_return" and dataset_return is not None:
             axes.axhline(dataset_return, color="black", linestyle=":", label="the dataset's mean")
             axes.legend(frameon=False)
     figure.supxlabel("updates", fontsize="medium")
@@ -47,7 +47,8 @@ def returns(evaluation: Mapping[str, Any]) -> Figure:
     axes.plot(evaluation["seeds"], evaluation["returns"], "o", color=HEALTHY, label="the policy", markersize=4)
     if evaluation["fault"]:
         axes.plot(evaluation["seeds"], evaluation["fault"]["returns"], "x", color=FAULTY, label="with the fault")
-    axes.axhline(evaluation["dataset_return"], color="black", linestyle=":", label="the dataset's mean")
+    if evaluation["dataset_return"] is not None:
+        axes.axhline(evaluation["dataset_return"], color="black", linestyle=":", label="the dataset's mean")
     axes.set(xlabel="seed", ylabel="return")
     axes.locator_params("x", integer=True)
     figure.legend(loc="outside upper center", ncols=3, frameon=False)

@@ -11,6 +11,7 @@ from uwcql.protos.tensors import Floats
 from uwcql.serving.engine.admission import INLINE_ROWS, Admission
 from uwcql.serving.engine.answer import Answer, Batch
 from uwcql.serving.engine.catalog import NamedModel
+from uwcql.serving.engine.shadow import Followed
 from uwcql.serving.runtime.lanes import Lane
 from uwcql.serving.runtime.model import Model
 
@@ -87,12 +88,15 @@ def _settle(requests: list[Request]) -> None:
         requests[0].named.count(*counts)
 
 
-def _decide(requests: Sequence[Request]) -> tuple[Floats, Step, int, float]:
+def _decide(requests: Sequence[Request]) -> tuple[Floats, Step, int, float, Followed | None]:
     """Answer the requests in one pass, on any thread. Returns the arguments of `NamedModel.count`."""
     first = requests[0]
     rows = first.observations if len(requests) == 1 else np.concatenate([each.observations for each in requests])
+    followed = None
     if first.lanes:
         lanes = first.lanes if len(requests) == 1 else [lane for each in requests for lane in each.lanes]
+        if (shadow := first.named.shadow) and shadow.has_history:
+            followed = Followed(first.model.memory_layout, lanes, [lane.memory for lane in lanes])
         step, new_alarms = first.model.step(rows, lanes)
     else:
         step, new_alarms = first.model.decide(rows), 0
@@ -101,4 +105,4 @@ def _decide(requests: Sequence[Request]) -> tuple[Floats, Step, int, float]:
         count = len(request.observations)
         request.outcome = Answer(batch, start, count, request.has_row_axis, request.lanes)
         start += count
-    return rows, step, new_alarms, time.perf_counter() - first.started
+    return rows, step, new_alarms, time.perf_counter() - first.started, followed

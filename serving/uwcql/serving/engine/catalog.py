@@ -12,7 +12,7 @@ from uwcql.protos.errors import PolicyError, UwcqlError
 from uwcql.protos.tensors import Floats
 from uwcql.serving.engine.recording import Recorder
 from uwcql.serving.engine.reloading import ModelFile
-from uwcql.serving.engine.shadow import Shadow
+from uwcql.serving.engine.shadow import Followed, Shadow
 from uwcql.serving.options import File, ServerOptions
 from uwcql.serving.runtime.alarm import AlarmSettings, Fallback
 from uwcql.serving.runtime.lanes import Lanes
@@ -38,11 +38,13 @@ class NamedModel:
     def files_by_role(self) -> dict[str, ModelFile]:
         return {"served": self.file} | ({"shadow": self.shadow.file} if self.shadow else {})
 
-    def count(self, observations: Floats, step: Step, new_alarms: int, seconds: float) -> None:
+    def count(
+        self, observations: Floats, step: Step, new_alarms: int, seconds: float, followed: Followed | None
+    ) -> None:
         """Tell the metrics and the shadow of decisions that were served."""
         self.metrics.count_decisions(observations, step, new_alarms, seconds)
         if self.shadow:
-            self.shadow.offer(observations, step.action)
+            self.shadow.offer(observations, step.action, followed)
 
 
 class Catalog:

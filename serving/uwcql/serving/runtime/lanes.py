@@ -31,7 +31,7 @@ class SavedLane(NamedTuple):
 class Lane:
     """The state of one episode between two steps."""
 
-    __slots__ = ("alarmed_at", "has_last_step", "memory", "recording", "suspects", "sustained_since")
+    __slots__ = ("alarmed_at", "has_last_step", "memory", "recording", "shadow", "suspects", "sustained_since")
 
     def __init__(self, memory: bytes, recording: LaneRecording | None = None) -> None:
         self.memory = memory  # a row of the graph's `next_memory`, which only `MemoryLayout` looks into
@@ -41,6 +41,7 @@ class Lane:
         self.alarmed_at = 0.0
         self.sustained_since: float | None = None
         self.recording = recording
+        self.shadow: tuple[str, Lane] | None = None  # the version and the lane of a shadow model with a history
 
 
 class Lanes:
@@ -70,7 +71,8 @@ class Lanes:
     ) -> list[Lane]:
         """The lane of each row of `observations`. Without `ids`, row i is lane i.
 
-        `applied` replaces the actions that the lanes remember. Nothing changes if the rows are refused.
+        `applied` replaces the actions that the lanes remember. For a new lane, it is the action in force.
+        Nothing changes if the rows are refused.
         """
         rows = len(observations)
         if not len(ids):
@@ -82,8 +84,7 @@ class Lanes:
         actions = actions_for(observations, applied, "applied action", action_size)
         lanes = self.find_or_start(ids)
         for lane, action in zip(lanes, actions, strict=True):
-            if lane.has_last_step:
-                lane.memory = self._layout.with_action(lane.memory, action)
+            lane.memory = self._layout.with_action(lane.memory, action)
         return lanes
 
     def find_or_start(self, ids: Sequence[int]) -> list[Lane]:

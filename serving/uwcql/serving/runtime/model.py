@@ -90,7 +90,7 @@ class Model:
         if is_same_version and (memory := saved.memory):
             if len(memory) != self.memory_layout.size_bytes or not all_finite(np.frombuffer(memory, np.float32)):
                 raise PolicyError("A lane's memory is not one that this model gave.")
-            lane.memory = self.memory_layout.without_step(memory) if saved.missed_step else memory
+            lane.memory = self.memory_layout.after_gap(memory) if saved.missed_step else memory
             lane.has_last_step = not saved.missed_step
 
     def checked(self, observations: Floats, proposed_actions: Floats | None = None) -> tuple[Floats, Floats | None]:
@@ -105,12 +105,26 @@ class Model:
 
         With `proposed_actions`, the scores are those of the proposals, and the actions are still the policy's.
         """
+        if history := self.memory_layout.history:
+            raise PolicyError(
+                f"This policy sees the last {history} step{'s' * (history > 1)}, which a single call lacks. "
+                "Use `policy.episode()` or the Episode stream, or train a policy with --history 0.",
+                "FAILED_PRECONDITION",
+            )
         inputs = {"observation": observations}
         if proposed_actions is not None:
             inputs["proposed_action"] = proposed_actions
         outputs, rows = self._run(self.outputs, inputs), len(observations)
         no_alarm = np.zeros(rows, np.float32), np.zeros(rows, bool), np.zeros(rows, bool), [()] * rows
         return Step._make((*map(outputs.get, OUTPUTS), *no_alarm))
+
+    def actions_after(self, observations: Floats, pasts: Floats) -> Floats:
+        """The actions for logged observations, each with its past, which has no columns if there is no history."""
+        inputs, layout = {"observation": observations}, self.memory_layout
+        if layout.history:
+            inputs["memory"] = np.zeros((len(pasts), layout.size), np.float32)
+            inputs["memory"][:, layout.next_past_places()] = pasts
+        return self._run(["action"], inputs)["action"]
 
     def step(self, observations: Floats, lanes: Sequence[Lane]) -> tuple[Step, int]:
         """Decide the next step of each lane, from its row of a checked batch. Returns it and the count of new alarms.
@@ -178,6 +192,6 @@ class Model:
         if not 0 < self._threshold[0] < np.inf:
             raise ValueError("its calibration gives no threshold")
         observations = np.array([card.calibration.observation_means], np.float32)
-        if self.decide(observations).action.shape != (1, self.action_size):
+        if self._run(self.outputs, {"observation": observations})["action"].shape != (1, self.action_size):
             raise ValueError("its actions do not have the size that its card gives")
         self.step(observations, [Lane(self.memory_layout.blank())])

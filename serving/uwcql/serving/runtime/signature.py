@@ -15,6 +15,7 @@ class Signature(NamedTuple):
     observations: tuple[str, ...]
     actions: tuple[str, ...]
     has_q: bool
+    has_history: bool
     action_bounds: tuple[tuple[float, float], ...]
 
     @classmethod
@@ -22,7 +23,7 @@ class Signature(NamedTuple):
         actions = card.action_names or default_action_names(card.action_size)
         has_q = not any(name in card.absent_outputs for name in Q_OUTPUTS)
         bounds = zip(card.action_low, card.action_high, strict=False)
-        return cls(tuple(card.observation_names), tuple(actions), has_q, tuple(bounds))
+        return cls(tuple(card.observation_names), tuple(actions), has_q, card.history > 0, tuple(bounds))
 
     def __str__(self) -> str:
         observations, actions = (
@@ -30,4 +31,5 @@ class Signature(NamedTuple):
             for kind, names in (("observations", self.observations), ("actions", self.actions))
         )
         bounds = ", ".join(f"{np.float32(low)!s} to {np.float32(high)!s}" for low, high in self.action_bounds)[:300]
-        return f"{observations}, {actions} within {bounds}, and {'a' if self.has_q else 'no'} critic"
+        history = " a history," if self.has_history else ""
+        return f"{observations}, {actions} within {bounds},{history} and {'a' if self.has_q else 'no'} critic"

@@ -2,22 +2,29 @@
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from uwcql.evaluator.rollout import roll_out
+from uwcql.evaluator.rollout import ChooseActions, roll_out
+from uwcql.protos.memory import MemoryLayout
 from uwcql.protos.policy_pb2 import Environment, ModelCard
 from uwcql.protos.tensors import Floats
+from uwcql.trainer.algorithms import losses
 from uwcql.trainer.algorithms.batch import Batch
-from uwcql.trainer.networks.actors import Actor, BehaviourModel, GaussianActor
+from uwcql.trainer.data.dataset import Dataset
+from uwcql.trainer.networks.actors import Actor, BehaviourModel, GaussianActor, SteppingActor
 from uwcql.trainer.networks.critics import Critics
 from uwcql.trainer.networks.layers import Dense
 from uwcql.trainer.networks.scales import Scales
 from uwcql.trainer.settings.config import TrainConfig
 
 TWINS = 2
+# With a history, a logged move counts as an outlier, an operator's say, beyond this share of the usual one.
+CLONING_TOLERANCE = 0.3
 
 Metrics = dict[str, Tensor]
 # A loss gives the scalar to minimise, and tensors of any shape whose means are logged under their names.
@@ -70,9 +77,13 @@ class Agent(nn.Module):
         super().__init__()
         self.algorithm, self.config, self.has_critics = algorithm, config, algorithm.critic_loss is not None
         generator = torch.Generator().manual_seed(config.seed)
-        sizes = card.observation_size, card.action_size
-        self.scales = Scales(card.observation_size, card.action_low[:], card.action_high[:])
-        self.actor = algorithm.actor(*sizes, config.actor_width, generator)
+        self.scales = Scales(card.observation_size, card.action_low[:], card.action_high[:], card.history)
+        self._layout, sizes = MemoryLayout(card), (self.scales.state_size, card.action_size)
+        self.actor = (
+            SteppingActor(self.scales, config.actor_width, generator)
+            if card.history and algorithm.actor is Actor
+            else algorithm.actor(*sizes, config.actor_width, generator)
+        )
         if self.has_critics:
             members = config.ensemble_size or TWINS
             self.critics = Critics(members, sum(sizes), config.critic_width, config.layer_norm, generator)
@@ -86,15 +97,40 @@ class Agent(nn.Module):
         """What the detector measures novelty in: a copy of the first critic's first layer, or else a random layer."""
         return self._feature_layers[0].member(0)
 
+    def fit_scales(self, dataset: Dataset) -> None:
+        self.scales.fit(dataset, self.config.normalize_values)
+        for network in self.children():
+            if isinstance(network, SteppingActor):
+                network.usual_moves.copy_(self.scales.usual_moves())
+
+    def cloning_loss(self, actions: Tensor, wanted_actions: Tensor) -> Tensor:
+        if isinstance(self.actor, SteppingActor):
+            return losses.robust_cloning_loss(actions, wanted_actions, CLONING_TOLERANCE * self.actor.usual_moves)
+        return losses.cloning_loss(actions, wanted_actions)
+
     @torch.no_grad()
-    def choose(self, observations: Floats, _lanes: Sequence[int] = ()) -> Floats:
+    def choose(self, observations: Floats, pasts: Floats | None = None) -> Floats:
         """The policy's actions, in the environment's units."""
-        states = self.scales.normalize_observations(torch.from_numpy(observations).to(self.scales.action_low))
+        on_device = partial(torch.as_tensor, dtype=torch.float32, device=self.scales.action_low.device)
+        states = self.scales.states(on_device(observations), None if pasts is None else on_device(pasts))
         return self.scales.restore_actions(self.actor(states)).cpu().numpy()
+
+    def chooser(self) -> ChooseActions:
+        """`choose` for one call of `roll_out`. It remembers each episode's past."""
+        layout, pasts = self._layout, dict[int, Floats]()
+        places, blank = layout.next_past_places(), np.zeros(layout.past_size, np.float32)
+
+        def choose(observations: Floats, lanes: list[int]) -> Floats:
+            before = np.array([pasts.get(lane, blank) for lane in lanes])
+            actions = self.choose(observations, before)
+            pasts.update(zip(lanes, layout.join(observations, actions, pasts=before)[:, places], strict=True))
+            return actions
+
+        return choose if layout.history else lambda observations, _: self.choose(observations)
 
     def returns(self, environment: Environment, seeds: Sequence[int]) -> list[float]:
         """What the policy earns in one episode for each seed."""
-        return [episode.total_reward for episode in roll_out(environment, seeds, self.choose)]
+        return [episode.total_reward for episode in roll_out(environment, seeds, self.chooser())]
 
     def sample_actions(
         self, observations: Tensor, generator: torch.Generator, count: int = 1, target: bool = False

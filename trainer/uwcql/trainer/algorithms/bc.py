@@ -2,13 +2,12 @@
 
 from torch import Generator, Tensor
 
-from uwcql.trainer.algorithms import losses
 from uwcql.trainer.algorithms.agent import Agent, Algorithm, Metrics
 from uwcql.trainer.algorithms.batch import Batch
 
 
 def actor_loss(agent: Agent, batch: Batch, _: Generator) -> tuple[Tensor, Metrics]:
-    return losses.cloning_loss(agent.actor(batch.observations), batch.actions), {}
+    return agent.cloning_loss(agent.actor(batch.observations), batch.actions), {}
 
 
 ALGORITHM = Algorithm(

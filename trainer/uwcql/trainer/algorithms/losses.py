@@ -123,6 +123,21 @@ def cloning_loss(actions: Tensor, wanted_actions: Tensor) -> Tensor:
     return (actions - wanted_actions.detach()).square().mean()
 
 
+def robust_cloning_loss(actions: Tensor, wanted_actions: Tensor, tolerances: Tensor) -> Tensor:
+    """Huber's loss: the mean of d² for differences d within the tolerance t, and of 2t|d| - t² beyond it.
+
+    No gradient flows into `wanted_actions`.
+
+    Args:
+        actions: (rows, action size), the policy's.
+        wanted_actions: (rows, action size), what it should copy.
+        tolerances: (action size,).
+    """
+    sizes = (actions - wanted_actions.detach()).abs()
+    within = sizes.minimum(tolerances)
+    return (within * (2 * sizes - within)).mean()
+
+
 def anchored_actor_loss(values: Tensor, actions: Tensor, data_actions: Tensor, cloning_weight: float) -> Tensor:
     """TD3+BC's `-Q / mean|Q| + cloning_weight * MSE`. No gradient flows through `mean|Q|`.
 

@@ -10,6 +10,7 @@ from uwcql.trainer.algorithms.agent import Agent, Algorithm, Metrics
 from uwcql.trainer.algorithms.batch import Batch
 from uwcql.trainer.algorithms.penalty import values_and_gaps
 from uwcql.trainer.algorithms.td3bc import smoothed
+from uwcql.trainer.networks.actors import SteppingActor
 from uwcql.trainer.settings.config import TrainConfig
 
 
@@ -49,7 +50,9 @@ def actor_loss(agent: Agent, batch: Batch, _: Generator) -> tuple[Tensor, Metric
     nudges = losses.nudges(values.detach(), slopes, config.nudge_size, config.nudge_urgency, config.nudge_limit)
     # An episode's first steps are nudged least: the data shows only a narrow path there, and no way back onto it.
     nudges *= (1 - batch.openings).square().unsqueeze(1)
-    return losses.cloning_loss(actions, batch.actions + nudges), {}
+    if isinstance(agent.actor, SteppingActor):  # each of its actions builds on the last, so its nudges pile up
+        nudges *= agent.actor.usual_moves.clamp(max=1)
+    return agent.cloning_loss(actions, batch.actions + nudges), {}
 
 
 def _with_variance(agent: Agent, states: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:

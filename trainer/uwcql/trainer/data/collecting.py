@@ -66,7 +66,7 @@ def collect(
         else:
             opened = stack.enter_context(open_policy(policy))
             environment, references = environment_for(opened.card, env)
-            choose = _noisy_policy(opened, noise, rng)
+            choose = _noisy_policy(opened, noise, rng, stack)
         _record(folder, id_of(folder), environment, references, choose, Path(policy).name, episodes, rng)
     return folder
 
@@ -109,16 +109,32 @@ def _random_policy(environment: Environment, rng: np.random.Generator) -> Choose
     return lambda _, lanes: rng.uniform(space.low, space.high, (len(lanes), *space.shape)).astype(np.float32)
 
 
-def _noisy_policy(policy: Policy, noise: float, rng: np.random.Generator) -> ChooseActions:
+def _noisy_policy(policy: Policy, noise: float, rng: np.random.Generator, stack: ExitStack) -> ChooseActions:
     """The policy's actions plus Gaussian noise.
 
-    It makes single calls and opens no episode, so that no alarm's fallback action gets into the data.
+    Unless it has a history, it makes single calls and opens no episode, which an alarm's fallback action could spoil.
     """
-    deviation = noise * np.subtract(policy.card.action_high, policy.card.action_low, dtype=np.float32) / 2
+    bounds = np.array([policy.card.action_low, policy.card.action_high], np.float32)
+    deviation = noise * (bounds[1] - bounds[0]) / 2
 
-    def choose(observations: Floats, _: list[int]) -> Floats:
-        actions = policy.act(observations).action
-        return actions + deviation * rng.standard_normal(actions.shape, dtype=np.float32)
+    def noisy(actions: Floats) -> Floats:
+        shaken: Floats = actions + deviation * rng.standard_normal(actions.shape, dtype=np.float32)
+        return shaken
+
+    if not policy.card.history:
+        return lambda observations, _: noisy(policy.act(observations).action)
+    episode, applied = stack.enter_context(policy.episode()), dict[int, Floats]()
+
+    def choose(observations: Floats, lanes: list[int]) -> Floats:
+        if lanes[0] not in applied:  # episodes start together, once all earlier ones are over
+            episode.reset()
+            applied.clear()
+        step = episode.act(observations, lanes, [applied[lane] for lane in lanes] if applied else None)
+        if np.any(step.fallback):
+            raise UwcqlError("The server's fallback action took over. Collect from the policy file instead.")
+        actions = noisy(step.action).clip(*bounds)
+        applied.update(zip(lanes, actions, strict=True))
+        return actions
 
     return choose
 

@@ -51,25 +51,39 @@ class Dataset:
     period: float = 0.0
     # If not, every reward is 0.
     has_rewards: bool = True
+    # The plant ran on without end, and the episodes are only the pieces between the log's gaps.
+    is_one_run: bool = False
 
     @property
     def episodes(self) -> Episodes:
         return Episodes(self.episode_lengths)
 
+    def stretches(self) -> Episodes:
+        """The runs of steps in which each carries straight on from the one before: episodes, cut at every hole."""
+        is_last = self.terminals.copy()
+        is_last[self.episodes.last_rows] = True
+        is_last[:-1] |= (self.next_observations[:-1] != self.observations[1:]).any(axis=1)  # thinned or shuffled logs
+        if self.before_holes is not None:  # a plant at rest looks the same on both sides of a hole
+            is_last |= self.before_holes
+        return Episodes(np.diff(np.flatnonzero(is_last), prepend=-1))
+
     def named_actions(self) -> Sequence[str]:
         return self.action_names or default_action_names(self.actions.shape[1])
+
+    def usual_length(self) -> int:
+        """The length of the episode that the median step is in."""
+        return int(np.quantile(self.episode_lengths, 0.5, weights=self.episode_lengths, method="inverted_cdf"))
 
     def whole_episodes(self) -> Flags:
         """A flag for each episode. It is False for one cut off before half the usual length, whose return misleads."""
         lengths = self.episode_lengths
-        usual_length = np.quantile(lengths, 0.5, weights=lengths, method="inverted_cdf")  # that of the median step
         fell = self.terminals[self.episodes.last_rows] & (lengths > 0)
-        return fell | (2 * lengths >= usual_length)
+        return fell | (2 * lengths >= self.usual_length())
 
     def select(self, rows: Flags) -> Self:
         """A dataset of the flagged steps alone. An episode that keeps any of its steps keeps its return."""
         lengths = self.episodes.counts(rows)
-        steps = {name: getattr(self, name)[rows] for name in STEP_ARRAYS}
+        steps = {name: getattr(self, name).compress(rows, axis=0) for name in STEP_ARRAYS}
         before_holes = np.append(~rows[1:], False) | (False if self.before_holes is None else self.before_holes)
         return replace(
             self,

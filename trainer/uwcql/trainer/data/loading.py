@@ -25,7 +25,7 @@ from uwcql.trainer.data.formula import Formula
 from uwcql.trainer.data.joining import joined
 from uwcql.trainer.data.log import Log
 from uwcql.trainer.data.policy_data import fitted, inherited_advice, named_after, policy_reading
-from uwcql.trainer.data.readers.flat_arrays import _check_continuous
+from uwcql.trainer.data.readers.flat_arrays import check_continuous
 from uwcql.trainer.data.readers.formats import read_format
 from uwcql.trainer.data.reading import Reading
 from uwcql.trainer.data.reductions import extremes
@@ -122,7 +122,7 @@ def _read_several(sources: Sequence[OneSource], reading: Reading, formula: Formu
     with errors_naming(label(sources)):
         log = joined(logs, formula, reading.env_id)
         if not reading.continuous:
-            _check_continuous(log.rows.actions)
+            check_continuous(log.rows.actions)
     return replace(log, notes=(*dict.fromkeys(notes), *log.notes))
 
 

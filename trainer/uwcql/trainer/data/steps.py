@@ -8,12 +8,14 @@ import numpy as np
 from uwcql.protos.tensors import Flags, Floats
 from uwcql.trainer.data.dataset import Dataset
 from uwcql.trainer.data.episodes import Episodes
+from uwcql.trainer.data.windows import Windows
 
 
 class Piece(NamedTuple):
     observations: Floats
     actions: Floats
     next_observations: Floats
+    pasts: Floats  # of the observations
 
 
 class Steps(Protocol):
@@ -30,8 +32,8 @@ class Steps(Protocol):
 class DatasetSteps:
     """The `chosen` steps of a dataset, or all, without a copy of them."""
 
-    def __init__(self, dataset: Dataset, chosen: Flags | None = None) -> None:
-        self._dataset = dataset
+    def __init__(self, dataset: Dataset, history: int, chosen: Flags | None = None) -> None:
+        self._dataset, self._windows = dataset, Windows(dataset, history)
         chosen = np.ones(len(dataset.terminals), bool) if chosen is None else chosen
         self._places = np.flatnonzero(chosen)
         self.name, self.terminals = dataset.name, dataset.terminals[self._places]
@@ -40,4 +42,7 @@ class DatasetSteps:
     def pieces(self, wanted: Flags, rows: int) -> Iterator[Piece]:
         places = self._places[wanted]
         for start in range(0, len(places), rows):
-            yield Piece(*(getattr(self._dataset, name)[places[start : start + rows]] for name in Piece._fields))
+            some, data = places[start : start + rows], self._dataset
+            yield Piece(
+                data.observations[some], data.actions[some], data.next_observations[some], self._windows.before(some)
+            )

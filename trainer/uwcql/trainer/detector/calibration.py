@@ -53,7 +53,7 @@ def fit_calibration(graph: PolicyGraph, steps: Steps, scratch: Path) -> Calibrat
     """
     card = graph.card
     layout = MemoryLayout(card)
-    rows = max(1, PIECE_VALUES // layout.channels)
+    rows = max(1, PIECE_VALUES // (layout.channels + layout.past_size))
     clean = _steps_without_glitches(steps, card, rows, scratch)
     episodes = steps.episodes.select(clean)
     healthy, ages = _not_falling(episodes, steps.terminals[clean]), episodes.ages()
@@ -81,7 +81,8 @@ def fit_calibration(graph: PolicyGraph, steps: Steps, scratch: Path) -> Calibrat
 
 def fit_tail(levels: Floats, ages: NDArray[np.int64]) -> Calibration:
     """A Pareto tail for the levels of healthy steps, whose places in their episodes are `ages`."""
-    peaks = np.sort(np.maximum.reduceat(levels, np.flatnonzero(ages % STRETCH_STEPS == 0)))[::-1]
+    stretch = max(1, min(STRETCH_STEPS, len(levels) // (2 * LEAST_PEAKS)))  # two or three peaks would show no tail
+    peaks = np.sort(np.maximum.reduceat(levels, np.flatnonzero(ages % stretch == 0)))[::-1]
     highest = peaks[: max(LEAST_PEAKS, int(TAIL_SHARE * len(peaks)))].clip(min=LEAST_TAIL_START)
     spread = np.log(highest / highest[-1]).mean()
     return Calibration(
@@ -114,8 +115,8 @@ def _score(graph: PolicyGraph, pieces: Iterable[Piece], healthy: Flags, scores: 
     card = graph.card
     bounds = np.array([card.action_low, card.action_high], np.float32)
     sums, done = np.zeros(card.observation_size), 0
-    for before, actions, after in pieces:
-        memory = MemoryLayout(card).join(before, actions.clip(*bounds))
+    for before, actions, after, pasts in pieces:
+        memory = MemoryLayout(card).join(before, actions.clip(*bounds), pasts=pasts)
         scores.append(np.column_stack(graph.run(["surprise", "novelty"], {"observation": after, "memory": memory})))
         sums += after[healthy[done : done + len(after)]].sum(0, np.float64)
         done += len(after)

@@ -16,20 +16,23 @@ FITTED_ROWS = 40_000
 class Novelty(nn.Module):
     """The distance from the fitted `observations` and `actions`, in the outputs of one layer. Any layer will do."""
 
-    def __init__(self, scales: Scales, layer: Dense, observations: Tensor, actions: Tensor) -> None:
+    def __init__(self, scales: Scales, layer: Dense, observations: Tensor, actions: Tensor, pasts: Tensor) -> None:
         super().__init__()
         self.scales, self.layer = scales, layer
         actions = scales.normalize_actions(actions[:FITTED_ROWS]).clamp(-1, 1)
-        self.distance = FeatureDistance(self._features(observations[:FITTED_ROWS], actions))
+        self.distance = FeatureDistance(
+            self._features(scales.states(observations[:FITTED_ROWS], pasts[:FITTED_ROWS]), actions)
+        )
 
-    def forward(self, observations: Tensor, actions: Tensor) -> Tensor:
+    def forward(self, observations: Tensor, actions: Tensor, pasts: Tensor | None = None) -> Tensor:
         """From (rows, size) each, in the environment's units, to (rows,)."""
-        distance: Tensor = self.distance(self._features(observations, self.scales.normalize_actions(actions)))
+        states = self.scales.states(observations, pasts)
+        distance: Tensor = self.distance(self._features(states, self.scales.normalize_actions(actions)))
         return distance
 
-    def _features(self, observations: Tensor, normalized_actions: Tensor) -> Tensor:
+    def _features(self, states: Tensor, normalized_actions: Tensor) -> Tensor:
         # The products are centred as by LayerNorm, but not divided, which would cap how far away an input can look.
-        inputs = torch.cat([self.scales.normalize_observations(observations), normalized_actions], dim=1)
+        inputs = torch.cat([states, normalized_actions], dim=1)
         products: Tensor = self.layer(inputs)
         return (products - products.mean(-1, keepdim=True)).relu()
 

@@ -4,6 +4,7 @@ import copy
 import itertools
 import math
 import statistics
+from collections.abc import Callable
 
 import numpy as np
 from tqdm import tqdm
@@ -24,8 +25,8 @@ FIRST_SEED = 2**31
 class OwnEpisodes:
     """A policy's rollouts in its card's environment, each with a seed of its own."""
 
-    def __init__(self, card: ModelCard, choose: ChooseActions) -> None:
-        self._card, self._choose = card, choose
+    def __init__(self, card: ModelCard, new_chooser: Callable[[], ChooseActions]) -> None:
+        self._card, self._new_chooser = card, new_chooser
         self._seeds = itertools.count(FIRST_SEED)
         self._usual_length = card.dataset.transitions / card.dataset.episodes
 
@@ -48,7 +49,7 @@ class OwnEpisodes:
         done, count = 0, min(math.ceil(steps / guessed_length), MAX_LANES // 2)
         with tqdm(None, "rollouts", int(steps), unit="step", disable=None, leave=False) as bar:
             while count > 0:
-                for episode in roll_out(environment, [*itertools.islice(self._seeds, count)], self._choose):
+                for episode in roll_out(environment, [*itertools.islice(self._seeds, count)], self._new_chooser()):
                     episodes.append(episode)
                     done += len(episode.rewards)
                     bar.update(len(episode.rewards))

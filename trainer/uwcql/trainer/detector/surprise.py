@@ -14,10 +14,10 @@ class Surprise(nn.Module):
         super().__init__()
         self.dynamics = dynamics
 
-    def forward(self, observations: Tensor, actions: Tensor, next_observations: Tensor) -> Tensor:
+    def forward(self, observations: Tensor, actions: Tensor, next_observations: Tensor, *context: Tensor) -> Tensor:
         """The model's errors in deviations, as (rows, observation size + action size). Positive is too high.
 
         The errors of the actions show weak motors and added mass sooner than those of the observations do.
         """
-        missed = self.dynamics.errors(observations, actions, next_observations)
+        missed = self.dynamics.errors(observations, actions, next_observations, *context)
         return missed.errors / missed.deviations(DEVIATION_FLOOR)

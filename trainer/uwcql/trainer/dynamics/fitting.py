@@ -22,13 +22,15 @@ LEAST_RESIDUAL = 1e-3
 
 
 def fit_dynamics(
-    observations: Tensor, actions: Tensor, next_observations: Tensor, steps: int, seed: int
+    observations: Tensor, actions: Tensor, next_observations: Tensor, *context: Tensor, steps: int, seed: int
 ) -> DynamicsModel:
     """Each tensor is (rows, size), in the environment's units. Each of the two networks gets up to `steps` updates."""
-    model = DynamicsModel(observations.shape[1], actions.shape[1])
-    variables = step_variables(observations, actions, next_observations)
+    model = DynamicsModel(observations.shape[1], actions.shape[1], sum(part.shape[1] for part in context))
+    variables = step_variables(observations, actions, next_observations, *context)
     deviation, model.mean = torch.std_mean(variables, dim=0, correction=0)
-    rounding = ROUNDING * torch.cat([part.abs().mean(0) for part in (observations, actions, next_observations)])
+    rounding = ROUNDING * torch.cat(
+        [part.abs().mean(0) for part in (observations, actions, next_observations, *context)]
+    )
     model.scale = torch.where(deviation > rounding, deviation, 1.0)
     variables = variables.sub_(model.mean).div_(model.scale)
     covariance = (variables.T @ variables).double() / len(variables)
@@ -37,8 +39,10 @@ def fit_dynamics(
     def fit(predictor: Predictor) -> None:
         hidden = torch.zeros(len(covariance), dtype=torch.bool)
         hidden[predictor.hidden] = True
-        predictor.linear_errors = _linear_errors(covariance, hidden, least)
-        whitening, targets = _whitening(covariance, ~hidden), variables @ predictor.linear_errors
+        given = ~hidden
+        given[model.context_start :] = predictor is model.forward_model
+        predictor.linear_errors = _linear_errors(covariance, hidden, given, least)
+        whitening, targets = _whitening(covariance, given), variables @ predictor.linear_errors
         predictor.correction = _fit_correction(variables, whitening, targets, steps, seed)
 
     keep_freed_memory()
@@ -87,13 +91,13 @@ def _whitening(covariance: Tensor, given: Tensor) -> Tensor:
     return whitening.float()
 
 
-def _linear_errors(covariance: Tensor, hidden: Tensor, least: Tensor) -> Tensor:
-    """The matrix that takes all the variables to the errors of a least-squares fit of the `hidden` ones.
+def _linear_errors(covariance: Tensor, hidden: Tensor, given: Tensor, least: Tensor) -> Tensor:
+    """The matrix that takes all the variables to the errors of a least-squares fit of the `hidden` ones to the `given`.
 
     Each error is divided by its deviation, or by its entry of `least` if that is larger.
     """
     identity = torch.eye(len(hidden), dtype=covariance.dtype)
     padded, residuals = covariance + LEAST_RESIDUAL**2 * identity, identity[:, hidden]
-    residuals[~hidden] = -torch.linalg.solve(padded[~hidden][:, ~hidden], covariance[~hidden][:, hidden])
+    residuals[given] = -torch.linalg.solve(padded[given][:, given], covariance[given][:, hidden])
     variances = (residuals * (covariance @ residuals)).sum(0)
     return (residuals / variances.maximum(least[hidden].square()).sqrt()).float()

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from uwcql.trainer.networks.layers import Dense
-from uwcql.trainer.networks.scales import INPUT_LIMIT
+from uwcql.trainer.networks.past import INPUT_LIMIT
 
 WIDTH, DEPTH = 128, 3
 # The least deviation that a prediction may claim, as a share of what a linear fit leaves unexplained.
@@ -34,9 +34,9 @@ class Errors(NamedTuple):
         return functional.softplus(self.spreads) + floor
 
 
-def step_variables(observations: Tensor, actions: Tensor, next_observations: Tensor) -> Tensor:
-    """Each step as one row: its observation, its action, and the change of observation."""
-    return torch.cat([observations, actions, next_observations - observations], dim=1)
+def step_variables(observations: Tensor, actions: Tensor, next_observations: Tensor, *context: Tensor) -> Tensor:
+    """Each step as one row: its observation, its action, the change of observation, and any features of its past."""
+    return torch.cat([observations, actions, next_observations - observations, *context], dim=1)
 
 
 class Correction(nn.Module):
@@ -75,38 +75,42 @@ class DynamicsModel(nn.Module):
 
     The forward model predicts the change of observation from the action. The inverse model predicts the action from
     the change, which is the easier way round when feet strike the ground.
+    A model that was fitted with a `context`, the features of each step's past, takes one in each call. Only the forward
+    model reads it: the inverse one would learn the logged controller from it, and take any other for a fault.
     `fit_dynamics` makes one, `state_dict` stores it, and `from_tensors` brings it back.
     """
 
     mean: Tensor
     scale: Tensor
 
-    def __init__(self, observation_size: int, action_size: int) -> None:
+    def __init__(self, observation_size: int, action_size: int, context_size: int = 0) -> None:
         super().__init__()
-        variables = 2 * observation_size + action_size
+        self.context_start = 2 * observation_size + action_size
+        variables = self.context_start + context_size
         self.register_buffer("mean", torch.zeros(variables))
         self.register_buffer("scale", torch.ones(variables))
-        self.forward_model = Predictor(variables, slice(observation_size + action_size, variables))
+        self.forward_model = Predictor(variables, slice(observation_size + action_size, self.context_start))
         self.inverse_model = Predictor(variables, slice(observation_size, observation_size + action_size))
 
     @classmethod
     def from_tensors(cls, tensors: Mapping[str, Tensor]) -> Self:
-        model = cls(*(tensors[f"{name}_model.linear_errors"].shape[1] for name in ("forward", "inverse")))
+        sensors, actions = (tensors[f"{name}_model.linear_errors"].shape[1] for name in ("forward", "inverse"))
+        model = cls(sensors, actions, len(tensors["mean"]) - 2 * sensors - actions)
         model.load_state_dict(tensors)
         return model.requires_grad_(False)
 
-    def predict_next(self, observations: Tensor, actions: Tensor) -> Prediction:
+    def predict_next(self, observations: Tensor, actions: Tensor, *context: Tensor) -> Prediction:
         """The observations that follow `actions` (rows, action size) at `observations` (rows, observation size)."""
-        return self._predict(self.forward_model, observations, observations, actions, observations)
+        return self._predict(self.forward_model, observations, observations, actions, observations, *context)
 
-    def predict_actions(self, observations: Tensor, next_observations: Tensor) -> Prediction:
+    def predict_actions(self, observations: Tensor, next_observations: Tensor, *context: Tensor) -> Prediction:
         """The actions that led from `observations` to `next_observations`, both (rows, observation size)."""
         usual = self.mean[self.inverse_model.hidden].expand(len(observations), -1)
-        return self._predict(self.inverse_model, usual, observations, usual, next_observations)
+        return self._predict(self.inverse_model, usual, observations, usual, next_observations, *context)
 
-    def errors(self, observations: Tensor, actions: Tensor, next_observations: Tensor) -> Errors:
+    def errors(self, observations: Tensor, actions: Tensor, next_observations: Tensor, *context: Tensor) -> Errors:
         """Both models' errors on steps that happened: the observation's columns, and then the action's."""
-        variables = self._standardized(observations, actions, next_observations)
+        variables = self._standardized(observations, actions, next_observations, *context)
         both = zip(self.forward_model(variables), self.inverse_model(variables), strict=True)
         return Errors(*(torch.cat(parts, dim=1) for parts in both))
 

@@ -18,6 +18,7 @@ from uwcql.trainer.data.columns import Columns
 from uwcql.trainer.data.dataset import Dataset
 from uwcql.trainer.data.episodes import Episodes
 from uwcql.trainer.data.loading import Source, load_for_policy
+from uwcql.trainer.data.windows import Windows
 from uwcql.trainer.estimation.behaviour import logged_value
 from uwcql.trainer.estimation.fitted_q import MEMBERS, FittedQ, Transitions
 from uwcql.trainer.estimation.support import supported_share
@@ -59,11 +60,16 @@ def estimate(
     steps: int = defaults.ESTIMATE_STEPS,
     seed: int = defaults.SEED,
     columns: Columns | None = None,
+    reward: str | None = None,
 ) -> Estimate:
     if not (0 < discount < 1 and steps >= 1 and 0 <= seed < 2**32):
         raise UwcqlError("The discount must lie between 0 and 1, the steps be 1 or more, and the seed 0 or more.")
     judged = LocalPolicy(policy)
-    data, card = load_for_policy(dataset, judged.card, columns), judged.card
+    data, card = load_for_policy(dataset, judged.card, columns, reward), judged.card
+    if not data.has_rewards:
+        raise UwcqlError(
+            f"{data.name} has no reward to estimate. Give --reward a formula, or say --column reward=NAME."
+        )
     if len(data.rewards) < LEAST_ROWS:
         raise UwcqlError(
             f"{data.name} has {len(data.rewards)} transitions, and an estimate needs {LEAST_ROWS} or more."
@@ -73,36 +79,48 @@ def estimate(
     stretches = _starts(data, horizon)
     starts, lengths = (part[:MAX_STARTS] for part in rng.permutation(stretches, axis=1))
     behaviour = logged_value(data, starts, lengths, discount, rng)
-    scales = Scales(card.observation_size, card.action_low[:], card.action_high[:])
+    scales = Scales(card.observation_size, card.action_low[:], card.action_high[:], card.history)
     scales.fit(data, scale_rewards=True)
 
-    def states(observations: Floats) -> Tensor:
-        return scales.normalize_observations(torch.from_numpy(observations)).to(getattr(torch, cpu_precision()))
+    windows = Windows(data, card.history)
+
+    def seen(rows: NDArray[np.int64], after: bool = False) -> tuple[Floats, Floats]:
+        """These steps' observations and their pasts, or those `after` the steps."""
+        return (
+            (data.next_observations[rows], windows.after(rows))
+            if after
+            else (data.observations[rows], windows.before(rows))
+        )
+
+    def states(observations: Floats, pasts: Floats) -> Tensor:
+        return scales.states(torch.from_numpy(observations), torch.from_numpy(pasts)).to(
+            getattr(torch, cpu_precision())
+        )
 
     def logged_actions(rows: NDArray[np.int64]) -> Tensor:
         return scales.normalize_actions(torch.from_numpy(data.actions[rows])).clamp(-1, 1)
 
-    def own_actions(observations: Floats) -> Tensor:
-        return scales.normalize_actions(torch.from_numpy(judged.model.decide(observations).action))
+    def own_actions(observations: Floats, pasts: Floats) -> Tensor:
+        return scales.normalize_actions(torch.from_numpy(judged.model.actions_after(observations, pasts)))
 
     rows = _draw_rows(data, stretches[0], discount, rng)
     transitions = Transitions(
-        observations=states(data.observations[rows]),
+        observations=states(*seen(rows)),
         actions=logged_actions(rows),
         rewards=torch.from_numpy(data.rewards[rows]) / scales.reward_scale,
-        next_observations=states(data.next_observations[rows]),
-        next_actions=own_actions(data.next_observations[rows]),
+        next_observations=states(*seen(rows, after=True)),
+        next_actions=own_actions(*seen(rows, after=True)),
         goes_on=torch.from_numpy(~data.terminals[rows]).float(),
         episodes=torch.from_numpy(stretches[0].searchsorted(rows, "right")),
     )
     keep_freed_memory()
     with using_threads(1):
         fitted = FittedQ(transitions, discount, horizon, steps, generator)
-        first = data.observations[starts]
-        values = (fitted.values(states(first), own_actions(first)) * scales.reward_scale).numpy()
+        first = seen(starts)
+        values = (fitted.values(states(*first), own_actions(*first)) * scales.reward_scale).numpy()
         some = rng.permutation(len(data.rewards))[:SUPPORT_ROWS]
-        chosen = own_actions(data.observations[some[: len(some) // 10]])
-        support = supported_share(states(data.observations[some]), logged_actions(some), chosen, steps // 6, generator)
+        chosen = own_actions(*seen(some[: len(some) // 10]))
+        support = supported_share(states(*seen(some)), logged_actions(some), chosen, steps // 6, generator)
 
     value = float(values.mean())
     if not math.isfinite(value):
@@ -144,11 +162,11 @@ def _horizon(data: Dataset, discount: float) -> int:
 def _starts(data: Dataset, horizon: int) -> NDArray[np.int64]:
     """The first row and the length, up to the horizon, of each stretch whose value counts, as (2, stretches).
 
-    The stretches are the episodes, or pieces of them if there are too few.
+    The stretches are the episodes, or pieces of them if there are too few, or if they are only parts of one run.
     """
     episodes = data.episodes
     starts, ends = episodes.starts[episodes.lengths > 0], episodes.ends[episodes.lengths > 0]
-    if len(starts) < LEAST_STARTS:
+    if len(starts) < LEAST_STARTS or data.is_one_run:
         starts = np.concatenate([np.arange(start, end, horizon) for start, end in zip(starts, ends, strict=True)])
         ends = ends[ends.searchsorted(starts, "right")]
     return np.stack([starts, np.minimum(ends - starts, horizon)])

@@ -40,20 +40,24 @@ def check_policy(content: bytes, parts: Collection[Part], data: KeptData, card: 
     for size in CHECKED_BATCH_SIZES:
         rows = torch.arange(size) % len(data.actions)
         before, actions, after = data.observations[rows], data.actions[rows], data.next_observations[rows]
-        options = {"proposed_action": actions.numpy(), "memory": layout.join(before.numpy(), actions.numpy())}
+        memory = layout.join(before.numpy(), actions.numpy(), pasts=data.pasts[rows].numpy())
+        options = {"proposed_action": actions.numpy(), "memory": memory}
         for given in ({}, options):
             served = dict(zip(names, session.run(names, {"observation": after.numpy(), **given}), strict=True))
             remembered = size if given else 0
+            pasts = memory[:, layout.next_past_places()] * bool(given)
             inputs = {
                 "observation": after,
                 "scored_action": actions if given else torch.from_numpy(served["action"]),
                 "last_observation": before[:remembered],
                 "last_action": actions[:remembered],
+                "past": torch.from_numpy(pasts),
+                "last_past": data.pasts[rows[:remembered]],
             }
             for part in parts:
                 for name, expected in part.run(inputs).items():
                     _compare(name, served[name], expected, units.get(name, 1), size)
-            next_memory = layout.join(after.numpy(), served["action"], served["evidence"])
+            next_memory = layout.join(after.numpy(), served["action"], served["evidence"], pasts)
             if not np.array_equal(served["next_memory"], next_memory):
                 raise UwcqlError(f"Export failed its check: next_memory is wrong at batch size {size}.")
             if has_dropout and not (served["q_variance"] > 0).all():
@@ -64,9 +68,11 @@ def check_actor(content: bytes, actor: ActorPart, data: KeptData) -> None:
     """Raise unless the file matches torch."""
     session = _default_session(content)
     for size in CHECKED_BATCH_SIZES:
-        observations = data.observations[torch.arange(size) % len(data.observations)]
-        [actions] = session.run(None, {"observation": observations.numpy()})
-        _compare("action", actions, actor(observations), _action_unit(actor.scales), size)
+        rows = torch.arange(size) % len(data.observations)
+        observations, pasts = data.observations[rows], data.pasts[rows]
+        memory = {"memory": pasts.numpy()} if pasts.numel() else {}
+        [actions] = session.run(["action"], {"observation": observations.numpy(), **memory})
+        _compare("action", actions, actor(observations, pasts), _action_unit(actor.scales), size)
 
 
 def _default_session(content: bytes) -> onnxruntime.InferenceSession:

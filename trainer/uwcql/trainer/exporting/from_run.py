@@ -7,7 +7,7 @@ from pathlib import Path
 
 from uwcql.client.policy import Q_OUTPUTS
 from uwcql.evaluator.evaluation import can_run, environment_for
-from uwcql.protos.card import ACTOR_METADATA_KEY, POLICY_FORMAT_VERSION
+from uwcql.protos.card import ACTOR_METADATA_KEY, format_version
 from uwcql.protos.errors import UwcqlError
 from uwcql.protos.policy_pb2 import ModelCard, UncertaintySummary
 from uwcql.support import defaults
@@ -21,7 +21,7 @@ from uwcql.trainer.detector.surprise import Surprise
 from uwcql.trainer.dynamics.model import DynamicsModel
 from uwcql.trainer.exporting.checking import check_actor, check_policy
 from uwcql.trainer.exporting.parts import ActorPart, CriticPart, DetectorPart, trace_parts
-from uwcql.trainer.exporting.policy_graph import calibrated, compose
+from uwcql.trainer.exporting.policy_graph import calibrated, compose, compose_actor
 from uwcql.trainer.exporting.writing import file_content, keep_aside
 from uwcql.trainer.graphs.tracing import Part
 from uwcql.trainer.hardware.cpu import using_threads
@@ -65,7 +65,7 @@ def export(
         environment, references = environment_for(card, env)
         card.environment.CopyFrom(environment)
         card.reference_returns.CopyFrom(references)
-    card.format_version = POLICY_FORMAT_VERSION
+    card.format_version = format_version(card)
     card.uwcql_version = version("uwcql")
     card.training.steps = checkpoint.step
     agent = folder.agent()
@@ -81,14 +81,14 @@ def export(
 
 def _actor_file(agent: Agent, card: ModelCard, data: KeptData) -> bytes:
     actor = ActorPart(agent)
-    content = file_content(trace_parts({"actor": actor}, card)["actor"], card, ACTOR_METADATA_KEY)
+    content = file_content(compose_actor(card, **trace_parts({"actor": actor}, card)), card, ACTOR_METADATA_KEY)
     check_actor(content, actor, data)
     return content
 
 
 def _policy_file(run: RunFolder, agent: Agent, card: ModelCard, data: KeptData, scratch: Path) -> bytes:
     dynamics, healthy, calibrated_on = _dynamics_and_healthy_episodes(run, agent, card, data)
-    novelty = Novelty(agent.scales, agent.feature_layer(), data.observations, data.actions)
+    novelty = Novelty(agent.scales, agent.feature_layer(), data.observations, data.actions, data.pasts)
     parts: dict[str, Part] = {"actor": ActorPart(agent), "detector": DetectorPart(novelty, Surprise(dynamics))}
     if critic := CriticPart(agent) if agent.has_critics else None:
         parts["critic"] = critic
@@ -103,7 +103,7 @@ def _policy_file(run: RunFolder, agent: Agent, card: ModelCard, data: KeptData, 
         )
     )
     uncalibrated = file_content(compose(card, **trace_parts(parts, card)), card)
-    content = calibrated(uncalibrated, "the policy", DatasetSteps(healthy), calibrated_on, scratch)
+    content = calibrated(uncalibrated, "the policy", DatasetSteps(healthy, card.history), calibrated_on, scratch)
     check_policy(content, parts.values(), data, card, agent.scales)
     return content
 
@@ -115,11 +115,11 @@ def _dynamics_and_healthy_episodes(
     config = agent.config
 
     def fit(own_steps: Dataset | None) -> DynamicsModel:
-        return dynamics_of(run, data.dynamics_rows(own_steps), config.dynamics_steps, config.seed)
+        return dynamics_of(run, data.dynamics_rows(own_steps, agent.scales), config.dynamics_steps, config.seed)
 
     with ThreadPoolExecutor(1) as pool:
         if config.calibration_steps and can_run(card):
-            own = OwnEpisodes(card, agent.choose)
+            own = OwnEpisodes(card, agent.chooser)
             fitting = pool.submit(fit, own.to_fit_on(config.calibration_steps))
             healthy = own.to_calibrate_on(config.calibration_steps)
             return fitting.result(), healthy, f"{OWN_ROLLOUTS} in {card.environment.id}"
@@ -130,5 +130,6 @@ def _dynamics_and_healthy_episodes(
         )
         is_split = len(data.held_out.actions) < card.dataset.transitions
         unused_by = "training" if card.training.held_out_steps else "the detector, though not the policy,"
-        source = f"episodes of its dataset that {unused_by} left out" if is_split else "its whole dataset"
+        parts = "stretches" if card.training.held_out_stretches else "episodes"
+        source = f"{parts} of its dataset that {unused_by} left out" if is_split else "its whole dataset"
         return fit(None), data.held_out, source

@@ -31,6 +31,21 @@ _REMEMBER = """
     all_evidence = Pad(evidence, pads)
     next_memory = Concat <axis = 1> ({parts})
 """
+_PASTS = """
+    last_past = Sub(stored_past, one_step)
+    remembered_past = Gather <axis = 1> (memory, places)
+    rows = Shape <end = 1> (observation)
+    remembered_rows = Shape <end = 1> (memory)
+    new_rows = Sub(rows, remembered_rows)
+    pads = Concat <axis = 0> (no_pads, new_rows, no_pad)
+    past = Pad(remembered_past, pads)
+    past_to_store = Add(past, one_step)
+"""
+_SHIFT = """
+    past_to_store = Add(memory, one_step)
+    joined = Concat <axis = 1> (observation, action, past_to_store)
+    next_memory = Gather <axis = 1> (joined, places)
+"""
 
 
 def compose(
@@ -38,8 +53,12 @@ def compose(
 ) -> onnx.GraphProto:
     """A policy's graph up to `novelty` and `surprise`. `calibrated` adds the rest."""
     layout, whole = MemoryLayout(card), onnx.GraphProto(name="policy")
-    parts = {"actor": actor, "choose": _choose(card), "recall": _recall(layout), "critic": critic, "detector": detector}
-    for name, part in parts.items():
+    whole.input.extend(tensor for tensor in actor.input if tensor.name == "observation")  # so that it comes first
+    if card.history:
+        parts = {"recall": _recall(layout), "pasts": _pasts(layout), "actor": actor, "choose": _choose(card)}
+    else:
+        parts = {"actor": actor, "choose": _choose(card), "recall": _recall(layout)}
+    for name, part in {**parts, "critic": critic, "detector": detector}.items():
         if part is not None:
             attach(whole, name, part)
     share_equal_constants(whole)
@@ -47,6 +66,24 @@ def compose(
     # An initializer with an input's name is that input's default.
     for name, width in (("proposed_action", card.action_size), ("memory", layout.size)):
         whole.initializer.append(onnx.numpy_helper.from_array(np.zeros((0, width), "f4"), name))
+    return whole
+
+
+def compose_actor(card: ModelCard, actor: onnx.GraphProto) -> onnx.GraphProto:
+    """The graph of an actor alone. With a history, its `memory` is just the past, and is always given."""
+    if not card.history:
+        return actor
+    layout, whole = MemoryLayout(card), onnx.GraphProto(name="actor")
+    past, step = f"float[batch, {layout.past_size}]", f"float[batch, {card.observation_size}] observation"
+    attach(whole, "recall", graph_from_text(f"{step}, {past} memory", f"{past} past", "past = Identity(memory)", {}))
+    attach(whole, "actor", actor)
+    constants: dict[str, np.ndarray] = {
+        "one_step": layout.one_step(),
+        "places": layout.next_past_places(has_evidence=False),
+    }
+    inputs = f"{step}, float[batch, ?] action, {past} memory"
+    attach(whole, "remember", graph_from_text(inputs, f"{past} next_memory", _SHIFT, constants))
+    keep_outputs(whole, FILE_OUTPUTS)
     return whole
 
 
@@ -75,7 +112,9 @@ def _choose(card: ModelCard) -> onnx.GraphProto:
 
 def _recall(layout: MemoryLayout) -> onnx.GraphProto:
     """Splits `memory` into its parts."""
-    widths = layout.widths(observation="last_observation", action="last_action", evidence="previous_evidence")
+    widths = layout.widths(
+        observation="last_observation", action="last_action", evidence="previous_evidence", past="stored_past"
+    )
     return graph_from_text(
         f"float[remembered, {layout.size}] memory",
         ", ".join(f"float[remembered, {width}] {name}" for name, width in widths.items()),
@@ -84,11 +123,23 @@ def _recall(layout: MemoryLayout) -> onnx.GraphProto:
     )
 
 
-def _remember(layout: MemoryLayout) -> onnx.GraphProto:
-    """Joins this step's observation, action and evidence into `next_memory`."""
-    parts = layout.widths(observation="observation", action="action", evidence="all_evidence")
+def _pasts(layout: MemoryLayout) -> onnx.GraphProto:
+    """The pasts of this observation and of the last. Without a memory, this one's is blank."""
+    size = layout.past_size
     return graph_from_text(
-        "float[batch, ?] observation, float[batch, ?] action, float[remembered, ?] evidence",
+        "float[batch, ?] observation, float[remembered, ?] memory, float[remembered, ?] stored_past",
+        f"float[batch, {size}] past, float[remembered, {size}] last_past, float[batch, {size}] past_to_store",
+        _PASTS,
+        {"one_step": layout.one_step(), "places": layout.next_past_places(), "no_pads": [0, 0], "no_pad": [0]},
+    )
+
+
+def _remember(layout: MemoryLayout) -> onnx.GraphProto:
+    """Joins this step's observation, action, evidence and any past into `next_memory`."""
+    parts = layout.widths(observation="observation", action="action", evidence="all_evidence", past="past_to_store")
+    return graph_from_text(
+        "float[batch, ?] observation, float[batch, ?] action, float[remembered, ?] evidence"
+        + ", float[batch, ?] past_to_store" * bool(layout.history),
         f"float[batch, {layout.size}] next_memory",
         _REMEMBER.format(parts=", ".join(parts)),
         {"no_pads": [0, 0], "no_pad": [0]},

@@ -11,7 +11,7 @@ from uwcql.serving import LocalPolicy
 from uwcql.support import defaults
 from uwcql.support.atomic_files import check_suffix, staged
 from uwcql.trainer.data.columns import Columns
-from uwcql.trainer.data.holding_out import choose_episodes, chosen_lengths
+from uwcql.trainer.data.holding_out import choose_steps, chosen_lengths, stretches_needed
 from uwcql.trainer.data.loading import load_for_policy
 from uwcql.trainer.data.readers.recordings import RecordedSteps, is_recording, recorded_files, recorded_length
 from uwcql.trainer.data.steps import DatasetSteps, Steps
@@ -60,8 +60,9 @@ def _healthy_steps(dataset: str | Path, card: ModelCard, columns: Columns | None
     if not files:
         if nested := next(source.glob("*/*.npz"), None):
             raise UwcqlError(f"{source} has a folder for each model. Name one, such as {nested.parent}.")
-        episodes = load_for_policy(dataset, card, columns)
-        return DatasetSteps(episodes, choose_episodes(episodes, MAX_STEPS, seed=0))
+        episodes = load_for_policy(dataset, card, columns, needs_rewards=False)
+        chosen = choose_steps(episodes, MAX_STEPS, stretches_needed(episodes, MAX_STEPS), seed=0)
+        return DatasetSteps(episodes, card.history, chosen)
     files = files if include_alarms else _without_alarms(files, source)
     lengths = np.array([recorded_length(folder / file) for file in files])
     return RecordedSteps(source.resolve().name, folder, files, chosen_lengths(lengths, MAX_STEPS, seed=0), card)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from uwcql.protos.card import normalized_score
+from uwcql.protos.card import dataset_return, normalized_score
 from uwcql.trainer.algorithms.recipes import used_settings
 from uwcql.trainer.runs.folder import DIVERGED, RunFolder
 
@@ -22,7 +22,7 @@ def summarize_run(run: RunFolder) -> dict[str, Any]:
         "env_id": card.environment.id or None,
         "mean_return": last.get("mean_return"),
         "normalized_score": last.get("normalized_score"),
-        "dataset_return": card.dataset.mean_return,
-        "dataset_score": normalized_score(card.dataset.mean_return, card.reference_returns),
+        "dataset_return": dataset_return(card),
+        "dataset_score": normalized_score(dataset_return(card), card.reference_returns),
         "settings": used_settings(config),
     }

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from uwcql.trainer.networks.layers import Dense
+from uwcql.trainer.networks.scales import Scales
 
 LOG_DEVIATION_RANGE = (-5.0, 2.0)
 # Logged actions often lie on a bound, where a tanh-Gaussian has no density.
@@ -33,6 +34,33 @@ class Actor(_Perceptron):
 
     def forward(self, observations: Tensor) -> Tensor:
         return self.outputs(observations).tanh()
+
+
+class SteppingActor(Actor):
+    """A policy with a history, which moves on from the last action, as a controller in velocity form does.
+
+    A network that gave the action itself would have to copy the last one almost exactly, since what it adds by mistake
+    piles up like an integral. Only where no last action is known does this one give the action itself.
+    """
+
+    usual_moves: Tensor
+
+    def __init__(self, scales: Scales, width: int, generator: torch.Generator) -> None:
+        observation_size, action_size = len(scales.observation_scale), len(scales.action_low)
+        super().__init__(scales.state_size, 2 * action_size, width, generator)
+        self._last = slice(observation_size, observation_size + action_size)  # the first features of a past
+        self.register_buffer("usual_moves", torch.ones(action_size))
+
+    def forward(self, observations: Tensor) -> Tensor:
+        last, is_unknown = observations[:, self._last].float(), observations[:, self._last.stop, None].float()
+        moves, afresh = self.outputs(observations).chunk(2, dim=1)
+        wanted = last.clamp(-1, 1) + moves * self.usual_moves
+        moved = wanted.clamp(-1, 1)
+        if wanted.requires_grad:  # a gradient that fades beyond a bound, without which nothing would lead back from it
+            beyond = functional.softsign((wanted - moved) / self.usual_moves) * self.usual_moves
+            moved = moved + (beyond - beyond.detach())
+        actions: Tensor = moved * (1 - is_unknown) + afresh.tanh() * is_unknown
+        return actions
 
 
 class GaussianActor(Actor):

@@ -8,13 +8,14 @@ from torch import Tensor, nn
 
 from uwcql.trainer.data.dataset import ROUNDING, Dataset
 from uwcql.trainer.data.glitches import plausible_range
-
-# Normalised inputs are clamped to this size. No real one lies so far out, and it keeps every product finite.
-INPUT_LIMIT = 1e6
+from uwcql.trainer.networks.past import INPUT_LIMIT, PastFeatures
 
 
 class Scales(nn.Module):
-    """Observations get mean 0 and deviation 1, actions the range -1..1, and rewards a root mean square of 1."""
+    """Observations get mean 0 and deviation 1, actions the range -1..1, and rewards a root mean square of 1.
+
+    A state is what the networks take: a normalised observation and then, with a history, the features of its past.
+    """
 
     observation_mean: Tensor
     observation_scale: Tensor
@@ -22,8 +23,12 @@ class Scales(nn.Module):
     action_high: Tensor
     reward_scale: Tensor
 
-    def __init__(self, observation_size: int, action_low: Sequence[float], action_high: Sequence[float]) -> None:
+    def __init__(
+        self, observation_size: int, action_low: Sequence[float], action_high: Sequence[float], history: int = 0
+    ) -> None:
         super().__init__()
+        self.past = PastFeatures(observation_size, len(action_low), history) if history else None
+        self.state_size = observation_size + (self.past.size if self.past else 0)
         self.register_buffer("observation_mean", torch.zeros(observation_size))
         self.register_buffer("observation_scale", torch.ones(observation_size))
         self.register_buffer("action_low", torch.tensor(action_low))
@@ -35,6 +40,8 @@ class Scales(nn.Module):
         deviation, mean = torch.std_mean(observations, dim=0, correction=0)
         self.observation_mean.copy_(mean)
         self.observation_scale.copy_(torch.where(deviation > ROUNDING * mean.abs(), deviation, 1.0))
+        if self.past:
+            self.past.fit(dataset, torch.cat([self.observation_scale, self._action_units()]))
         if scale_rewards:
             self.reward_scale.fill_(float(np.sqrt(np.square(dataset.rewards, dtype=np.float64).mean())) or 1.0)
 
@@ -42,10 +49,29 @@ class Scales(nn.Module):
         centred = observations - self.observation_mean
         return centred.div_(self.observation_scale).clamp_(-INPUT_LIMIT, INPUT_LIMIT)
 
+    def states(self, observations: Tensor, pasts: Tensor | None) -> Tensor:
+        normalized = self.normalize_observations(observations)
+        return torch.cat([normalized, self.past_features(observations, pasts)], dim=1) if self.past else normalized
+
+    def past_features(self, observations: Tensor, pasts: Tensor | None) -> Tensor:
+        """As (rows, features). There are none without a history."""
+        if self.past is None or pasts is None:
+            return observations[:, :0]
+        features: Tensor = self.past(observations, pasts, self.normalize_actions(self.past.last_actions(pasts)))
+        return features
+
+    def usual_moves(self) -> Tensor:
+        """How far each normalised action moves in a logged step. It needs a history."""
+        assert self.past
+        return self.past.change_scale[len(self.observation_scale) :] / self._action_units()
+
     def normalize_actions(self, actions: Tensor) -> Tensor:
+        centred = actions - (self.action_low + (self.action_high - self.action_low) / 2)
+        return centred.div_(self._action_units()).clamp_(-INPUT_LIMIT, INPUT_LIMIT)
+
+    def _action_units(self) -> Tensor:
         half_range = (self.action_high - self.action_low) / 2
-        centred = actions - (self.action_low + half_range)
-        return centred.div_(torch.where(half_range > 0, half_range, 1.0)).clamp_(-INPUT_LIMIT, INPUT_LIMIT)
+        return torch.where(half_range > 0, half_range, 1.0)
 
     def restore_actions(self, actions: Tensor) -> Tensor:
         half_range = (self.action_high - self.action_low) / 2

@@ -28,12 +28,12 @@ from uwcql.trainer.algorithms.recipes import ALGORITHMS, parse_config, used_sett
 from uwcql.trainer.runs.kept_data import KeptData
 from uwcql.trainer.runs.last_trained import is_of_a_sweep, last_trained, note_trained
 from uwcql.trainer.settings.config import TrainConfig
+from uwcql.trainer.settings.giving import FORMAT_KEY
 from uwcql.trainer.settings.parsing import read_settings
 
 logger = logging.getLogger(__name__)
 
-RUN_FORMAT_VERSION = 1
-FORMAT_KEY = "format_version"
+RUN_FORMAT_VERSION = 2
 
 CONFIG = defaults.RUN_SETTINGS
 CARD = "card.json"
@@ -129,11 +129,11 @@ class RunFolder:
         if not self.exists():
             raise UwcqlError(f"{self.path} is not a run folder: it has no {CHECKPOINT}.")
         settings = read_settings(self.path / CONFIG)
-        if (version := settings.pop(FORMAT_KEY, None)) != RUN_FORMAT_VERSION:
+        if (version := settings.pop(FORMAT_KEY, None)) not in range(1, RUN_FORMAT_VERSION + 1):
             raise UwcqlError(
-                f"{self.path} has run format {version}, and this uwcql reads {RUN_FORMAT_VERSION}. Upgrade uwcql."
+                f"{self.path} has run format {version}, and this uwcql reads up to {RUN_FORMAT_VERSION}. Upgrade uwcql."
             )
-        return parse_config(settings)
+        return parse_config({"history": 0} | settings)  # version 1 had no such setting
 
     def card(self) -> ModelCard:
         return card_from_json((self.path / CARD).read_text(encoding="utf-8", errors="replace"), self.path)

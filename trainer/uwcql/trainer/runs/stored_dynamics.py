@@ -1,6 +1,7 @@
 """A run's dynamics model, which is fitted once and then read from its folder."""
 
 import hashlib
+from collections.abc import Sequence
 from contextlib import suppress
 from importlib.metadata import version
 
@@ -14,7 +15,7 @@ from uwcql.trainer.hardware.cpu import cpu_precision
 from uwcql.trainer.runs.folder import DYNAMICS, RunFolder
 
 
-def dynamics_of(run: RunFolder, rows: tuple[Tensor, Tensor, Tensor], steps: int, seed: int) -> DynamicsModel:
+def dynamics_of(run: RunFolder, rows: Sequence[Tensor], steps: int, seed: int) -> DynamicsModel:
     """The stored model, if it was fitted with these very arguments of `fit_dynamics`. Otherwise a new one."""
     digest = hashlib.sha256(f"{version('uwcql')} {cpu_precision()} {steps} {seed}".encode())
     for column in rows:
@@ -23,7 +24,7 @@ def dynamics_of(run: RunFolder, rows: tuple[Tensor, Tensor, Tensor], steps: int,
         tensors, metadata = run.read_tensors(DYNAMICS)
         if metadata.get("fitted_on") == digest.hexdigest():
             return DynamicsModel.from_tensors(tensors)
-    model = fit_dynamics(*rows, steps, seed)
+    model = fit_dynamics(*rows, steps=steps, seed=seed)
     tensors = {name: tensor.contiguous() for name, tensor in model.state_dict().items()}
     run.keep_if_possible(DYNAMICS, safetensors.torch.save(tensors, {"fitted_on": digest.hexdigest()}))
     return model

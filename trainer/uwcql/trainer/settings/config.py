@@ -1,12 +1,15 @@
 """Training settings, with their defaults and their limits."""
 
 from collections.abc import Mapping
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidatorFunctionWrapHandler, field_validator
 
 from uwcql.support import defaults
 from uwcql.trainer.data.columns import checked_columns
+from uwcql.trainer.data.formula import Formula
+
+MAX_HISTORY = 256
 
 
 class TrainConfig(BaseModel):
@@ -14,11 +17,12 @@ class TrainConfig(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    dataset: str = Field(defaults.BUILTIN_DATASET, min_length=1)
+    dataset: str | list[str] = Field(defaults.BUILTIN_DATASET, min_length=1)
     env: str | None = None
     columns: dict[str, list[str]] | None = None
     reward: str | None = None
     continuous: bool = False
+    history: Annotated[int, Field(ge=0, le=MAX_HISTORY)] | Literal["auto"] = "auto"
     references: tuple[float, float] | None = None
     algo: str = "uwcql"
     preset: str | None = None
@@ -92,6 +96,19 @@ class TrainConfig(BaseModel):
     @classmethod
     def _by_role(cls, columns: object) -> object:
         return checked_columns(columns) or None if isinstance(columns, Mapping) else columns
+
+    @field_validator("reward")
+    @classmethod
+    def _is_a_formula(cls, text: str | None) -> str | None:
+        return None if text is None else Formula(text).text
+
+    @field_validator("history", mode="wrap")
+    @classmethod
+    def _steps_or_auto(cls, given: object, check: ValidatorFunctionWrapHandler) -> object:
+        try:
+            return check(given.strip().lower() if isinstance(given, str) else given)
+        except ValidationError:
+            raise ValueError(f"It is auto, or a number of steps from 0 to {MAX_HISTORY}") from None
 
     @field_validator("ensemble_size")
     @classmethod

@@ -7,7 +7,7 @@ from filelock import FileLock
 
 from uwcql.evaluator.environments import import_environment
 from uwcql.evaluator.evaluation import environment_for
-from uwcql.protos.card import normalized_score
+from uwcql.protos.card import dataset_return, normalized_score
 from uwcql.protos.errors import UwcqlError
 from uwcql.protos.policy_pb2 import ModelCard
 from uwcql.support.atomic_files import staged
@@ -29,7 +29,8 @@ def _train_and_score(job: Job) -> None:
     # The process that only hands out jobs need not wait for the readers and TensorBoard.
     from uwcql.trainer.hardware.cpu import using_threads
     from uwcql.trainer.runs.folder import RunFolder
-    from uwcql.trainer.training.starting import changed_settings, given_settings, start_run, train
+    from uwcql.trainer.settings.giving import given_settings
+    from uwcql.trainer.training.starting import changed_settings, start_run, train
 
     run = RunFolder(job.folder)
     env_id = import_environment(job.env) if job.env else job.settings.get("env")
@@ -48,15 +49,14 @@ def _train_and_score(job: Job) -> None:
     with using_threads(config.threads):
         returns = run.agent().returns(environment, range(job.evaluation_seed, job.evaluation_seed + job.episodes))
     evaluations = [line for line in run.logged() if "mean_return" in line]
-    is_comparable = not (card.dataset.lacks_rewards or card.reward_formula)
     result = Result(
         request=job.request(),
         seconds=checkpoint.seconds,
         returns=returns,
         mean_return=statistics.fmean(returns),
         score=normalized_score(statistics.fmean(returns), references),
-        dataset_return=card.dataset.mean_return if is_comparable else None,
-        dataset_score=normalized_score(card.dataset.mean_return, references) if is_comparable else None,
+        dataset_return=dataset_return(card),
+        dataset_score=normalized_score(dataset_return(card), references),
         curve=[Point(line["seconds"], line["mean_return"], line["normalized_score"]) for line in evaluations],
     )
     with staged(job.folder / RESULT) as path:

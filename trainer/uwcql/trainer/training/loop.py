@@ -43,7 +43,7 @@ class TrainingLoop:
         self._step, self._seconds = 0, 0.0
         self._learner = Learner(config, card)
         self._agent = self._learner.agent
-        self._agent.scales.fit(dataset, config.normalize_values)
+        self._agent.fit_scales(dataset)
         self._learner.to(config.device)
         # The seed is changed, so that batches do not repeat the numbers that drew the first weights.
         self._generator = torch.Generator(config.device).manual_seed(config.seed ^ 0x5EED)
@@ -69,9 +69,10 @@ class TrainingLoop:
     def run(self, resume_command: str) -> None:
         """Train to the last step. Ctrl-C or SIGTERM saves a checkpoint and raises KeyboardInterrupt."""
         config, data = self._config, self._card.dataset
+        earned = "" if data.lacks_rewards else f", mean return {digits.number(data.mean_return)}"
         logger.info(
-            "Training %s on %s (%s transitions, mean return %s) in %s, on %s in %s",
-            *(config.algo, data.name, f"{data.transitions:,}", digits.number(data.mean_return)),
+            "Training %s on %s (%s transitions%s) in %s, on %s in %s",
+            *(config.algo, data.name, f"{data.transitions:,}", earned),
             *(self._run.path, config.device, config.precision),
         )
         keep_freed_memory()

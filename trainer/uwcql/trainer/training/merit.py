@@ -28,6 +28,8 @@ def merits(dataset: Dataset) -> Doubles:
     A pendulum that starts upright earns the most whatever the controller does, and teaches it nothing.
     """
     lengths = dataset.episode_lengths
+    if dataset.is_one_run:  # its pieces differ by their length and their weather, and not by how well they were played
+        return np.zeros(len(lengths))
     judged = dataset.whole_episodes() & (lengths > 0)
     returns = _without_freak_losses(dataset.episode_returns[judged])
     earned = returns - _luck(dataset.observations[dataset.episodes.starts[judged]].astype(np.float64), returns)

@@ -1,5 +1,7 @@
 """A dataset in normalised units, on the training device, to draw batches from."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -9,12 +11,15 @@ from torch.nn import functional
 from uwcql.protos.tensors import Floats
 from uwcql.trainer.algorithms.batch import Batch
 from uwcql.trainer.data.dataset import Dataset
+from uwcql.trainer.data.windows import Windows, gather_pasts, takeover_counts
 from uwcql.trainer.networks.scales import Scales
 from uwcql.trainer.settings.config import TrainConfig
 from uwcql.trainer.training.merit import episode_weights, merits
 
 # The most logged steps that one row of a critic's batch may span.
 MAX_SPAN = 16
+# However long an episode lasts, its start is forgotten after this many steps.
+MAX_OPENING_STEPS = 250
 
 
 class Replay:
@@ -33,6 +38,7 @@ class Replay:
             discounts=on_device(~dataset.terminals) * config.discount,
             openings=on_device(openings),
         )
+        self._pasts = _Pasts(dataset, scales, on_device) if scales.past else None
         episode_merits, step_weights = merits(dataset), 1 + config.opening_preference * openings
         self._actor_shares, self._critic_shares = (
             on_device(_cumulative_shares(episode_weights(episode_merits, preference), dataset, step_weights))
@@ -47,7 +53,8 @@ class Replay:
     def for_actor(self, generator: torch.Generator) -> Batch:
         """A batch in which each row is one logged step."""
         indices = self._draw(self._actor_shares, generator)
-        return Batch(*(column.index_select(0, indices) for column in self.steps))
+        batch = Batch(*(column.index_select(0, indices) for column in self.steps))
+        return self._pasts.added_to(batch, indices, None, generator) if self._pasts else batch
 
     def for_critic(self, generator: torch.Generator) -> Batch:
         """A batch whose rows span up to `MAX_SPAN` logged steps.
@@ -59,7 +66,7 @@ class Replay:
         further = (reach < self._chances).sum(1).minimum(self._following.index_select(0, first))
         last = first + further
         rewards = self._coming_rewards.index_select(0, first) * (self._offsets <= further.unsqueeze(1))
-        return Batch(
+        batch = Batch(
             observations=self.steps.observations.index_select(0, first),
             actions=self.steps.actions.index_select(0, first),
             rewards=rewards @ self._powers,
@@ -67,6 +74,7 @@ class Replay:
             discounts=self.steps.discounts.index_select(0, last) * self._powers.index_select(0, further),
             openings=self.steps.openings.index_select(0, first),
         )
+        return self._pasts.added_to(batch, first, last, generator) if self._pasts else batch
 
     def typical_value(self) -> float:
         """The constant Q that best satisfies the Bellman equation on single steps."""
@@ -79,14 +87,45 @@ class Replay:
         return torch.searchsorted(cumulative_shares[:-1], draws)
 
 
+class _Pasts:
+    """Gathers each batch's pasts as it is drawn, so that a longer history takes no more memory."""
+
+    def __init__(self, dataset: Dataset, scales: Scales, on_device: Callable[[np.ndarray], Tensor]) -> None:
+        assert scales.past
+        self._scales, self._history = scales, scales.past.history
+        self._observations, self._actions = on_device(dataset.observations), on_device(dataset.actions)
+        self._next_observations = on_device(dataset.next_observations)
+        self._known, self._lags = on_device(Windows(dataset, self._history).known), on_device(np.arange(self._history))
+
+    def added_to(self, batch: Batch, first: Tensor, last: Tensor | None, generator: torch.Generator) -> Batch:
+        """`batch`, whose rows span the steps `first` to `last`, with states in place of observations.
+
+        Without `last`, as for an actor, nothing reads the next observations, and they stay as they are.
+        """
+        draws = self._known.new_empty(len(first), 3).uniform_(generator=generator)
+        counts = takeover_counts(self._known[first, None].expand(-1, 2), draws, self._history)
+        batch = batch._replace(
+            observations=self._states(batch.observations, self._observations[first], first - 1, counts)
+        )
+        if last is None:
+            return batch
+        counts = counts + (last - first + 1).unsqueeze(1)
+        return batch._replace(
+            next_observations=self._states(batch.next_observations, self._next_observations[last], last, counts)
+        )
+
+    def _states(self, normalized: Tensor, observations: Tensor, newest: Tensor, counts: Tensor) -> Tensor:
+        pasts = gather_pasts(self._observations, self._actions, newest, self._lags, counts, torch)
+        return torch.cat([normalized, self._scales.past_features(observations, pasts).to(normalized.dtype)], dim=1)
+
+
 def _openings(dataset: Dataset, share: float) -> Floats:
     """For each step, `Batch.openings`."""
     if not share:
         return np.zeros_like(dataset.rewards)
     episodes = dataset.episodes
-    openings: Floats = (
-        (1 - episodes.ages() / episodes.per_step(share * episodes.lengths)).clip(min=0).astype(np.float32)
-    )
+    spans = episodes.per_step((share * episodes.lengths).clip(max=MAX_OPENING_STEPS))
+    openings: Floats = (1 - episodes.ages() / spans).clip(min=0).astype(np.float32)
     return openings
 
 
@@ -99,11 +138,6 @@ def _cumulative_shares(weights: NDArray[np.float64], dataset: Dataset, step_weig
 
 def _following_steps(dataset: Dataset) -> NDArray[np.uint8]:
     """For each step, how many of the next ones carry straight on from it, as far as a row may span."""
-    is_last = dataset.terminals.copy()
-    is_last[dataset.episodes.last_rows] = True
-    is_last[:-1] |= (dataset.next_observations[:-1] != dataset.observations[1:]).any(axis=1)  # thinned or shuffled logs
-    if dataset.before_holes is not None:  # a plant at rest looks the same on both sides of a hole
-        is_last |= dataset.before_holes
-    ends = np.flatnonzero(is_last)
-    following = np.repeat(ends, np.diff(ends, prepend=-1)) - np.arange(len(is_last))
+    stretches = dataset.stretches()
+    following = stretches.per_step(stretches.last_rows) - np.arange(len(dataset.rewards))
     return following.clip(max=MAX_SPAN - 1).astype(np.uint8)

@@ -4,30 +4,32 @@ import glob
 import logging
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from uwcql.evaluator.environments import import_environment, make_environment
+from uwcql.evaluator.environments import make_environment
 from uwcql.evaluator.evaluation import can_run
-from uwcql.protos.card import POLICY_FORMAT_VERSION
+from uwcql.protos.card import format_version
 from uwcql.protos.errors import UwcqlError
 from uwcql.protos.policy_pb2 import ModelCard, TrainingSummary
-from uwcql.trainer.algorithms.recipes import parse_config, validated
-from uwcql.trainer.data.columns import checked_columns
+from uwcql.trainer.algorithms.recipes import ALGORITHMS, parse_config, validated
 from uwcql.trainer.data.dataset import Dataset
-from uwcql.trainer.data.holding_out import held_out_rows
+from uwcql.trainer.data.history_choice import choose_history
+from uwcql.trainer.data.holding_out import held_out_rows, held_out_steps, stretches_needed
 from uwcql.trainer.data.loading import IN_MEMORY, Source, describe, load, load_dataset
 from uwcql.trainer.data.policy_data import policy_reading
-from uwcql.trainer.data.reading import Reading
+from uwcql.trainer.data.sources import listed
 from uwcql.trainer.hardware.cpu import using_threads
-from uwcql.trainer.runs.folder import FORMAT_KEY, RunFolder
+from uwcql.trainer.hardware.gpus import choose_device
+from uwcql.trainer.runs.folder import RunFolder
 from uwcql.trainer.runs.kept_data import KeptData
 from uwcql.trainer.settings.automatic import AUTOMATIC, resolve_hardware
 from uwcql.trainer.settings.config import TrainConfig
-from uwcql.trainer.settings.parsing import read_settings
+from uwcql.trainer.settings.giving import given_settings
 from uwcql.trainer.training.loop import TrainingLoop
 
 logger = logging.getLogger(__name__)
@@ -43,14 +45,17 @@ def train(
 ) -> Path:
     """Train a policy and return its run folder. `settings` are fields of `TrainConfig`, and override `config`'s.
 
-    `dataset` is anything that `load_dataset` reads, arrays among them.
+    `dataset` is anything that `load_dataset` reads, arrays and lists of several datasets among them.
+    `config` is a TOML file, a mapping, or a policy file, whose columns, reward formula and history are then used.
     With `resume`, go on from the last checkpoint of `out` or of the newest run.
     If `out` has no run yet, `dataset` starts one.
     """
-    path, arrays = (dataset, None) if dataset is None or isinstance(dataset, str | Path) else (None, dataset)
-    if resume and path and not out and RunFolder(Path(path)).exists():
-        path, out = None, path
-    given = given_settings(config, settings | {"dataset": path})
+    sources = [] if dataset is None else listed(dataset)
+    paths = [source for source in sources if isinstance(source, str | Path)]
+    arrays = dataset if len(paths) < len(sources) else None
+    if resume and len(sources) == len(paths) == 1 and not out and RunFolder(Path(paths[0])).exists():
+        out = paths.pop()
+    given = given_settings(config, settings | {"dataset": paths or None}, dataset)
     if arrays is not None:
         given["dataset"] = IN_MEMORY
     run = RunFolder(Path(out)) if out else RunFolder.newest() if resume else None
@@ -62,22 +67,6 @@ def train(
     return start_run(run, given, arrays, settings.get("env")).path
 
 
-def given_settings(config: str | Path | Mapping[str, Any] | None, typed: dict[str, Any]) -> dict[str, Any]:
-    """The settings of `config`, with those of `typed` that are not None over them.
-
-    Only a `typed` environment may name a package to import, since `config` may be someone else's file.
-    """
-    given = read_settings(Path(config)) if isinstance(config, str | Path) else dict(config or {})
-    given.pop(FORMAT_KEY, None)  # so that a run's own config.toml can start another run
-    given |= {name: value for name, value in typed.items() if value is not None}
-    if typed.get("env"):
-        given["env"] = import_environment(typed["env"])
-    if isinstance(source := given.get("dataset"), str | Path):
-        path = Path(source).expanduser()
-        given["dataset"] = str(path.resolve() if source and path.exists() else source)
-    return given
-
-
 def start_run(
     run: RunFolder | None,
     given: dict[str, Any],
@@ -86,31 +75,61 @@ def start_run(
     check_card: Callable[[ModelCard], None] = lambda _: None,
 ) -> RunFolder:
     """Train a new run to its end. `check_card` may refuse the data by raising, before anything is written."""
-    config = resolve_hardware(parse_config(given))
+    config = parse_config(given)
+    choose_device(config.device)  # a missing GPU is refused before a long read
     if run:
         run.check_free()
     dataset = load_dataset(_source(config, arrays), config.env, config.columns, config.reward, config.continuous)
     card = describe(dataset, config.env, config.references)
     check_card(card)
+    if not dataset.has_rewards and ALGORITHMS[config.recipe].critic_loss:
+        raise UwcqlError(
+            f"{dataset.name} has no reward, and {config.recipe} needs one. Give a formula with --reward, name its "
+            "column with --column reward=NAME, or only copy the logged actions with --algo bc."
+        )
     card.reward_formula, card.continuous = config.reward or "", config.continuous
     card.columns.update({role: "\n".join(names) for role, names in (config.columns or {}).items()})
     if "next_obs" in card.columns:  # by name, so that they stay paired with the observations in any table
         card.columns["next_obs"] = "\n".join(map(glob.escape, dataset.next_observation_names))
-    card.format_version = POLICY_FORMAT_VERSION
+    card.history = _history(config, dataset, card)
+    config = resolve_hardware(config.model_copy(update={"history": card.history}))
+    card.format_version = format_version(card)
     card.uwcql_version = version("uwcql")
     card.training.CopyFrom(TrainingSummary(algorithm=config.algo, preset=config.preset, seed=config.seed))
-    held_out = held_out_rows(dataset, config.seed)
+    card.training.held_out_stretches = stretches_needed(dataset, held_out_steps(dataset))
+    held_out = held_out_rows(dataset, card.training)
     # With a simulator, the policy's own rollouts calibrate it, and it may learn from all the data.
     if not (config.calibration_steps and can_run(card)):
         card.training.held_out_steps = int(held_out.sum())
     run = run or RunFolder.named_after(dataset.name)
     with using_threads(config.threads), run.locked():
         run.check_free()  # again, now that no other process can take it
-        loop = TrainingLoop(config, card, _for_training(dataset, card, config.seed), run)
-        run.create(config, card, KeptData.of(dataset, held_out, config.seed), loop.checkpoint())
+        loop = TrainingLoop(config, card, _for_training(dataset, card), run)
+        run.create(config, card, KeptData.of(dataset, held_out, card), loop.checkpoint())
         del dataset  # the loop has its own, normalised copy
         loop.run(run.resume_command(typed_env))
     return run
+
+
+def _history(config: TrainConfig, dataset: Dataset, card: ModelCard) -> int:
+    if config.history == "auto":
+        steps, reason = choose_history(dataset, card.observation_names)
+        if steps:
+            logger.info(
+                "History: %d past step%s, since %s. The policy will answer only in episodes.",
+                steps,
+                "s" * (steps > 1),
+                reason,
+            )
+        else:
+            logger.info("History: none, since %s.", reason)
+        return steps
+    if config.history and config.history >= (longest := int(dataset.stretches().lengths.max())):
+        raise UwcqlError(
+            f"A history of {config.history} needs more steps in a row, and {dataset.name} has {longest} at most. "
+            "Choose a shorter one, or check that its rows are in order."
+        )
+    return config.history
 
 
 def _resume(run: RunFolder, given: dict[str, Any], arrays: Source | None, typed_env: str | None) -> None:
@@ -129,16 +148,17 @@ def _resume(run: RunFolder, given: dict[str, Any], arrays: Source | None, typed_
         )
     with using_threads(config.threads), run.locked():
         checkpoint = run.checkpoint()
-        if Path(asked.dataset).is_absolute() and not Path(asked.dataset).exists():
-            raise UwcqlError(f"The run's data is no longer at {asked.dataset}. Name its new place as the dataset.")
+        paths = [asked.dataset] if isinstance(asked.dataset, str) else asked.dataset
+        if gone := [path for path in paths if Path(path).is_absolute() and not Path(path).exists()]:
+            raise UwcqlError(f"The run's data is no longer at {gone[0]}. Name its new place as the dataset.")
         if (dataset := _as_started_on(_source(asked, arrays), asked, card)) is None:
             raise UwcqlError(
-                f"{asked.dataset} is not the data that {run.path} was started on. Name that, or start a new run."
+                f"{' with '.join(paths)} is not the data that {run.path} was started on. Name that, or start a new run."
             )
         if checkpoint.step >= config.steps:
             logger.info("%s has already finished its %d steps.", run.path, config.steps)
             return
-        loop = TrainingLoop(config, card, _for_training(dataset, card, config.seed), run)
+        loop = TrainingLoop(config, card, _for_training(dataset, card), run)
         del dataset
         loop.restore(checkpoint)
         run.rewind_log()
@@ -169,17 +189,17 @@ def _as_started_on(source: Source, config: TrainConfig, card: ModelCard) -> Data
 
     A run's bounds, scales and held-out episodes fit only the very rows and columns that it began with.
     """
-    columns = policy_reading(source, card).columns
-    with suppress(UwcqlError):  # an error recurs below, unless sentinels alone caused it
-        if (dataset := load_dataset(source, config.env, columns)).summary().checksum == card.dataset.checksum:
+    reading = replace(policy_reading(source, card), env_id=config.env)
+    with suppress(UwcqlError):  # an error recurs below, unless the repairs alone caused it
+        if (dataset := load(source, reading)).summary().checksum == card.dataset.checksum:
             return dataset
         del dataset
-    dataset = load(source, Reading(config.env, checked_columns(columns or {}), repairs=False))
+    dataset = load(source, replace(reading, repairs=False))
     if dataset.summary().checksum != card.dataset.checksum:
         return None
     logger.warning("This run began with those rows in, and must keep them. A new run would learn a better policy.")
     return dataset
 
 
-def _for_training(dataset: Dataset, card: ModelCard, seed: int) -> Dataset:
-    return dataset.select(~held_out_rows(dataset, seed)) if card.training.held_out_steps else dataset
+def _for_training(dataset: Dataset, card: ModelCard) -> Dataset:
+    return dataset.select(~held_out_rows(dataset, card.training)) if card.training.held_out_steps else dataset

@@ -56,7 +56,7 @@ def from_arrays(stored: Mapping[str, np.ndarray], name: str, reading: Reading, *
     """
     check_layout(stored)
     if not reading.continuous:
-        _check_continuous(stored["actions"])
+        check_continuous(stored["actions"])
     arrays: dict[str, Any] = {key: _convert(key, array) for key, array in stored.items()}
     observations = arrays["observations"]
     arrays.setdefault("terminals", np.zeros(len(observations), bool))
@@ -99,7 +99,7 @@ def from_arrays(stored: Mapping[str, np.ndarray], name: str, reading: Reading, *
     return Log(rows, usable, notes=(*doubts, *found.notes))
 
 
-def _check_continuous(actions: np.ndarray) -> None:
+def check_continuous(actions: np.ndarray) -> None:
     sample = actions.reshape(len(actions), -1)[:: max(1, len(actions) // 100_000)]
     known = np.isfinite(sample)
     if actions.dtype.kind == "f" and (known & (sample != sample.round())).any():

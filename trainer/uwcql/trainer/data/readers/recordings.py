@@ -16,6 +16,7 @@ from uwcql.support.out_of_memory import raise_if_out_of_memory
 from uwcql.trainer.data.episodes import Episodes
 from uwcql.trainer.data.readers.npy_stream import NpyStream
 from uwcql.trainer.data.steps import Piece
+from uwcql.trainer.data.windows import pasts_of
 
 _OBSERVATIONS, _ACTIONS, _NAMES = _ENTRIES = "observations.npy", "actions.npy", "observation_names.npy"
 
@@ -47,7 +48,7 @@ class RecordedSteps:
 
     def __init__(self, name: str, folder: Path, files: Sequence[str], lengths: NDArray[np.int64], card: ModelCard):
         self._folder, self._files = folder, [files[index] for index in np.flatnonzero(lengths).tolist()]
-        self._sensors, self._action_size = card.observation_names[:], card.action_size
+        self._sensors, self._action_size, self._history = card.observation_names[:], card.action_size, card.history
         self.name, self.episodes, self.terminals = name, Episodes(lengths[lengths > 0]), np.zeros(lengths.sum(), bool)
 
     def pieces(self, wanted: Flags, rows: int) -> Iterator[Piece]:
@@ -73,12 +74,14 @@ class RecordedSteps:
             columns = {name: column for column, name in enumerate(names)}
             order = [columns[name] for name in self._sensors]
             seen, skipped = _finite_rows(observations, 1).take(order, 1), steps - len(wanted)
+            applied, history = np.empty((0, action_size), np.float32), self._history
             for start in range(0, steps, rows):
-                seen = np.concatenate([seen[-1:], _finite_rows(observations, rows).take(order, 1)])
-                applied = _finite_rows(actions, rows)
+                carried = min(history, start)  # the steps before this piece that its pasts reach
+                seen = np.concatenate([seen[-1 - carried :], _finite_rows(observations, rows).take(order, 1)])
+                applied = np.concatenate([applied[len(applied) - carried :], _finite_rows(actions, rows)])
                 first, end = (max(0, step - skipped) for step in (start, start + rows))
-                if (kept := np.flatnonzero(wanted[first:end]) + first + skipped - start).size:
-                    yield Piece(seen[kept], applied[kept], seen[kept + 1])
+                if (kept := np.flatnonzero(wanted[first:end]) + first + skipped - start + carried).size:
+                    yield Piece(seen[kept], applied[kept], seen[kept + 1], pasts_of(seen, applied, kept, history))
 
 
 class _OtherPolicyError(UwcqlError):

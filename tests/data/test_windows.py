@@ -1,0 +1,103 @@
+"""The pasts of logged steps, the choice of their length, and what is held out of one long run."""
+
+import numpy as np
+import oven
+import pytest
+from helpers import point_arrays
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_array_equal
+
+from uwcql.protos.policy_pb2 import ModelCard, TrainingSummary
+from uwcql.trainer import load_dataset
+from uwcql.trainer.data.history_choice import choose_history
+from uwcql.trainer.data.holding_out import held_out_rows, held_out_steps, stretches_needed
+from uwcql.trainer.data.readers.recordings import RecordedSteps
+from uwcql.trainer.data.windows import TAKEOVER_SHARE, Windows
+
+
+def counting(steps, ends=()):
+    """Step i sees i and does 1000 + i."""
+    seen = np.arange(steps, dtype=np.float32)[:, None]
+    arrays = {"observations": seen, "next_observations": seen + 1, "actions": seen + 1000.5}
+    arrays["next_observations"][list(ends)] = -1
+    return load_dataset(arrays | {"timeouts": np.isin(np.arange(steps), ends)})
+
+
+def test_a_past_is_newest_first_and_ends_with_its_counts():
+    windows = Windows(counting(9), history=2)
+    assert windows.before(np.array([5])).tolist() == [[4, 1004.5, 3, 1003.5, 2, 2]]
+    assert windows.after(np.array([5]))[0, :4].tolist() == [5, 1005.5, 4, 1004.5]
+
+
+@given(st.sets(st.integers(1, 38), max_size=4), st.sets(st.integers(0, 39), max_size=6), st.integers(1, 8))
+def test_no_past_reaches_across_a_hole_or_an_end(ends, holes, history):
+    dataset = counting(40, sorted(ends)).select(~np.isin(np.arange(40), list(holes)))
+    pasts = Windows(dataset, history).before(np.arange(len(dataset.actions)))
+    for step, past in zip(dataset.observations[:, 0].astype(int), pasts, strict=True):
+        known = min(history, step - 1 - max(cut for cut in {-1, *ends, *holes} if cut < step))
+        assert past[-2:].tolist() == [known, known]
+        assert past[: 2 * known : 2].tolist() == [*range(step - 1, step - 1 - known, -1)]
+
+
+def test_takeovers_cut_some_pasts_short_and_half_of_those_know_the_action_in_force():
+    counts = Windows(counting(20_000), 4).before(np.arange(4, 20_000), np.random.default_rng(0))[:, -2:]
+    cut = counts[counts[:, 0] < 4]
+    assert len(cut) / len(counts) == pytest.approx(TAKEOVER_SHARE, abs=0.01)
+    assert set(cut[:, 0]) == {0, 1, 2, 3}
+    assert set(cut[:, 1] - cut[:, 0]) == {0, 1}
+    assert (cut[:, 1] - cut[:, 0]).mean() == pytest.approx(0.5, abs=0.03)
+
+
+@pytest.mark.parametrize("rows", [1, 2, 7, 50])
+def test_a_recording_read_in_pieces_has_the_pasts_of_the_whole(rows, tmp_path):
+    seen = np.arange(21, dtype=np.float32)[:, None]
+    np.savez("one.npz", observations=seen, actions=seen[:-1] + 1000.5, observation_names=["x"])
+    card = ModelCard(observation_names=["x"], action_size=1, history=3)
+    pieces = RecordedSteps("one", tmp_path, ["one.npz"], np.array([20]), card).pieces(np.arange(20) >= 3, rows)
+    pasts = np.concatenate([piece.pasts for piece in pieces])
+    assert_array_equal(pasts[:, :-2], Windows(counting(20), 3).before(np.arange(3, 20))[:, :-2])
+    assert pasts[:, -2:].min() == 3
+
+
+def chosen(controller, dead_time):
+    rows = oven.run(controller, 5000, seed=0, dead_time=dead_time)
+    dataset = load_dataset({"observations": rows[:, :2], "actions": rows[:, 2:], "timeouts": np.zeros(5000)})
+    return choose_history(dataset, ["temperature", "setpoint"])
+
+
+def test_an_integral_and_a_late_sensor_each_call_for_a_history():
+    rng = np.random.default_rng(0)
+    integral = chosen(oven.PI(), dead_time=0)
+    assert integral.steps >= 1
+    assert integral.reason.startswith("action_0 is then predicted")
+    late = chosen(lambda _: rng.uniform(0, 100), dead_time=5)
+    assert 5 <= late.steps <= 12
+    assert late.reason.startswith("temperature is then predicted")
+
+
+def test_noise_held_actions_and_little_data_call_for_none():
+    rng, held = np.random.default_rng(0), []
+
+    def holding(_):
+        held.append(held[-1] if held and rng.random() < 0.95 else rng.uniform(0, 100))
+        return held[-1]
+
+    assert choose_history(load_dataset(point_arrays(episodes=10)), "xy").steps == 0
+    assert choose_history(load_dataset(point_arrays()), "xy").steps == 0
+    steps = np.array([holding(None) for _ in range(5000)])[:, None]
+    levels = np.zeros((5000, 1))
+    for step in range(4999):
+        levels[step + 1] = 0.9 * levels[step] + 0.1 * steps[step]
+    noisy = {"observations": levels + rng.normal(0, 0.3, levels.shape), "actions": steps, "timeouts": np.zeros(5000)}
+    assert choose_history(load_dataset(noisy), "x").steps == 0
+
+
+def test_what_one_long_run_gives_up_is_spread_over_all_of_it():
+    dataset = counting(40_000)
+    stretches = stretches_needed(dataset, held_out_steps(dataset))
+    held_out = held_out_rows(dataset, TrainingSummary(held_out_stretches=stretches))
+    assert held_out.reshape(20, -1).sum(1).tolist() == [200] * 20
+    assert set(dataset.select(held_out).stretches().lengths) <= {200, 400}
+    # A run of the first release names no stretches, and resumes without the end that it left out.
+    assert np.flatnonzero(held_out_rows(dataset, TrainingSummary())).tolist() == [*range(36_000, 40_000)]

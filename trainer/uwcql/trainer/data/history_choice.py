@@ -1,0 +1,114 @@
+"""`--history auto`: whether past steps help to predict a log's actions or sensors, and how many it takes.
+
+Each column is fitted by least squares: on random features of the present step, and then also on more and more past
+steps. The fits are compared on stretches of the log that they have not seen.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from uwcql.trainer.data.dataset import Dataset
+
+Doubles = NDArray[np.float64]
+
+WINDOWS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
+LEAST_ROWS, MAX_ROWS = 500, 16_000
+RANDOM_FEATURES, MAX_PAST_FEATURES, ROWS_A_FEATURE = 256, 600, 8
+# The log is cut into this many stretches, and each fourth one judges the fits.
+STRETCHES = 40
+RIDGE = 1e-5
+# A column's error is this quantile of its sizes, so that impacts and an operator's moves do not count.
+TYPICAL = 0.75
+# An error below this share of its column's deviation is not worth a past.
+NEGLIGIBLE = 0.01
+# A past helps if it divides one column's error by the first, or all columns' together by the second. A past that only
+# averages out a sensor's noise gains up to the root of 2, and one that smooths a robot's impacts about 2 in a column.
+GAIN_OF_ONE, GAIN_OF_ALL = 3.0, 1.6
+# The shortest window is taken whose errors are within this factor of the best.
+NEAR_BEST = 1.05
+
+
+class HistoryChoice(NamedTuple):
+    steps: int
+    reason: str
+
+
+def choose_history(dataset: Dataset, observation_names: Sequence[str]) -> HistoryChoice:
+    ages = dataset.stretches().ages()
+    step_size = dataset.observations.shape[1] + dataset.actions.shape[1]
+    windows = [steps for steps in WINDOWS if _can_judge(steps, ages, step_size)]
+    if not windows:
+        return HistoryChoice(0, "the data has too few steps in a row, for its width, to show whether a past helps")
+    rng = np.random.default_rng(0)
+    rows = np.flatnonzero(ages >= windows[-1])
+    rows = np.sort(rng.choice(rows, min(len(rows), MAX_ROWS), replace=False))
+    judges = np.arange(len(rows)) * STRETCHES // len(rows) % 4 == 1
+
+    seen, applied = dataset.observations, dataset.actions
+    lags = range(1, windows[-1] + 1)
+    past = _standardized(np.hstack([np.c_[seen[rows - k + 1] - seen[rows - k], applied[rows - k]] for k in lags]))
+    observations, actions = _standardized(seen[rows]), _standardized(applied[rows])
+    changes = _standardized(dataset.next_observations[rows] - seen[rows])
+    widths = [steps * step_size for steps in (0, *windows)]
+    of_actions = _errors(_features(observations, rng), past, actions, widths, judges)
+    of_sensors = _errors(_features(np.c_[observations, actions], rng), past, changes, widths, judges)
+
+    # An action that is merely held is easy to predict from the last one, but a policy would only learn to hold it.
+    moves = np.abs(applied[rows] - applied[rows - 1])[judges] / _deviations(applied[rows])
+    is_steered = GAIN_OF_ALL * of_actions.min(0) < np.quantile(moves, TYPICAL, axis=0)
+    of_actions[:, ~is_steered] = of_actions[0, ~is_steered]
+
+    groups = [np.hypot(errors, NEGLIGIBLE) for errors in (of_actions, of_sensors)]
+    if not any(map(_is_helped, groups)):
+        return HistoryChoice(0, "past steps add little to a prediction of the actions or the sensors")
+    errors = np.hstack(groups)
+    shortfalls = (errors[1:] / errors.min(0)).max(1)
+    chosen = int(np.argmax(shortfalls <= NEAR_BEST * shortfalls.min()))
+    gains = errors[0] / errors[1 + chosen]
+    name = [*dataset.named_actions(), *observation_names][gains.argmax()]
+    return HistoryChoice(windows[chosen], f"{name} is then predicted {gains.max():.1f} times as closely")
+
+
+def _can_judge(window: int, ages: NDArray[np.int64], step_size: int) -> bool:
+    """Whether most steps have so long a past, and there are enough of those to fit its features."""
+    rows, features = int(np.count_nonzero(ages >= window)), window * step_size
+    return features <= MAX_PAST_FEATURES and rows >= max(len(ages) / 2, LEAST_ROWS, ROWS_A_FEATURE * features)
+
+
+def _is_helped(errors: Doubles) -> bool:
+    """`errors` is (windows, columns), with the window of no steps first."""
+    together = np.linalg.norm(errors, axis=1)
+    return bool((errors[0] / errors).max() >= GAIN_OF_ONE or together[0] / together.min() >= GAIN_OF_ALL)
+
+
+def _features(present: Doubles, rng: np.random.Generator) -> Doubles:
+    """A constant, the inputs, and a layer of random units. Without those, a past would stand in for every curve."""
+    count = min(RANDOM_FEATURES, len(present) // (2 * ROWS_A_FEATURE))
+    weights = rng.normal(0, present.shape[1] ** -0.5, (present.shape[1], count))
+    return np.column_stack([np.ones(len(present)), present, (present @ weights + rng.normal(size=count)).clip(min=0)])
+
+
+def _errors(present: Doubles, past: Doubles, targets: Doubles, widths: list[int], judges: NDArray[np.bool_]) -> Doubles:
+    """The typical error on the `judges` rows, as (widths, columns), of fits that see so many columns of `past`."""
+    fitted, unseen = (np.hstack([present[rows], past[rows]]) for rows in (~judges, judges))
+    products = fitted.T @ fitted + RIDGE * len(fitted) * np.eye(fitted.shape[1])
+    with_targets = fitted.T @ targets[~judges]
+    errors = []
+    for width in widths:
+        used = slice(present.shape[1] + width)
+        predicted = unseen[:, used] @ np.linalg.solve(products[used, used], with_targets[used])
+        errors.append(np.quantile(np.abs(predicted - targets[judges]), TYPICAL, axis=0))
+    return np.array(errors)
+
+
+def _deviations(columns: NDArray[np.floating]) -> Doubles:
+    deviations = columns.std(0, dtype=np.float64)
+    return np.where(deviations > 0, deviations, 1)
+
+
+def _standardized(columns: NDArray[np.floating]) -> Doubles:
+    standardized: Doubles = (columns - columns.mean(0, np.float64)) / _deviations(columns)
+    return standardized
