@@ -107,7 +107,8 @@ def test_blanks_may_separate_the_cells(separator, cell, title):
     assert_has_steps(read(title + text_of([HEADER, *ROWS], separator, cell))[0], range(39))
 
 
-def test_cells_that_blanks_separate_may_hold_blanks_or_nothing():
+def test_cells_that_blanks_separate_may_hold_blanks_or_nothing(monkeypatch):
+    monkeypatch.setattr(csv_file, "HEAD_LINES", 4)
     starts, times = [*range(4), *range(6, 39)], [f"2030-01-20 10:{row:02}" for row in range(40)]
     assert_has_steps(read(text_of([HEADER, *with_cells({(5, 1): ""})], " "))[0], starts)
     for hole, separator, cell in [("Bad", " ", "{}"), ("I/O Timeout", "  ", "{:>8}")]:
@@ -128,7 +129,7 @@ def test_a_table_with_no_header_has_numbered_columns(separator, mark, title):
 
 def test_a_header_of_other_names_or_of_numbers_is_no_row():
     for header in (["level", "flow", "pump", "gain"], ["0", "1", "2", "3"]):
-        text = text_of([header, *ROWS], " ")
+        text = text_of([header], " ") + text_of(ROWS, "  ")
         with pytest.raises(UwcqlError, match=f"no column for obs.*Its columns are {', '.join(header)}"):
             read(text)
         assert_has_steps(read(text, "-1", obs=header[:2], action=header[2])[0], range(39))

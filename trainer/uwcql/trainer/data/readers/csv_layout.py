@@ -4,6 +4,7 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from itertools import compress
 from typing import NamedTuple
 
 from uwcql.protos.errors import UwcqlError
@@ -11,7 +12,6 @@ from uwcql.trainer.data.columns import MEASURED, REQUIRED, USUAL_NAMES, matching
 from uwcql.trainer.data.readers.cells import is_number
 
 Given = Mapping[str, list[str]]
-_MARGINS = re.compile(rb"(?<![^\r\n])[ \t]+|[ \t]+(?![^\r\n])")
 
 
 class Dialect(NamedTuple):
@@ -21,7 +21,9 @@ class Dialect(NamedTuple):
     padding: bytes | None = None
 
     def unpadded(self, text: bytes) -> bytes:
-        return re.sub(self.padding, b"\t", _MARGINS.sub(b"", text)) if self.padding else text
+        if not self.padding:
+            return text
+        return re.sub(self.padding, b"\t", b"".join(line.strip(b" \t") + b"\n" for line in text.splitlines()))
 
     def cells(self, line: str) -> list[str]:
         line = self.unpadded(line.encode()).decode()
@@ -36,9 +38,9 @@ class Dialect(NamedTuple):
 # Of those that fit a file equally well, the first is taken.
 _DIALECTS = [
     *map(Dialect, ",;\t| "),
+    Dialect("\t", rb"[ \t]{2,}"),  # names and cells may have spaces in them
     Dialect("\t", rb"[ \t]+"),
     Dialect("\t", rb"[ \t]+(?![ \t]|\d\d?:\d\d|[AP]M\b)"),  # a date and its time are one cell
-    Dialect("\t", rb"[ \t]{2,}"),  # names and cells have spaces in them
 ]
 
 
@@ -79,7 +81,12 @@ def _by_names(tables: Mapping[Dialect, list[list[str]]], given: Given) -> Layout
 def _by_numbers(tables: Mapping[Dialect, list[list[str]]], given: Given) -> Layout:
     """The layout that gives the most numbers. A header is a line of words above them, and there may be none."""
     counts = {dialect: [sum(map(is_number, cells)) for cells in rows] for dialect, rows in tables.items()}
-    dialect = max(tables, key=lambda each: (sum(counts[each]), -sum(map(len, tables[each]))))
+
+    def fit(dialect: Dialect) -> tuple[int, int, int]:
+        cells_among_numbers = sum(map(len, compress(tables[dialect], counts[dialect])))
+        return sum(counts[dialect]), -cells_among_numbers, sum(len(cells) > 1 for cells in tables[dialect])
+
+    dialect = max(tables, key=fit)
     rows, numbers = tables[dialect], counts[dialect]
     if not any(numbers):
         lines = [Layout(each, cells, at) for each in tables for at, cells in enumerate(tables[each], 1)]
