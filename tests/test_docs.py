@@ -5,8 +5,9 @@ import tomllib
 from contextlib import ExitStack
 from pathlib import Path
 
+import oven
 import pytest
-from helpers import QUICK, ROOT, fetch, serving, uwcql, write_plant_log, write_settings
+from helpers import QUICK, ROOT, fetch, serving, uwcql, write_settings
 
 from uwcql.serving import PolicyServer
 from uwcql.trainer import load_dataset
@@ -77,24 +78,24 @@ def test_the_client_examples_run(page, printed, hopper_policy, capsys):
 
 @pytest.mark.parametrize(
     ("page", "product", "content"),
-    [("README.md", "report.html", b"Returns in HalfCheetah-v5"), ("docs/own-data.md", "policy.onnx", b"obs_1")],
+    [("README.md", "report.html", b"Returns in HalfCheetah-v5"), ("docs/own-data.md", "policy.onnx", b"TI-1.PV")],
 )
-def test_the_commands_of_the_guides_run_in_order(page, product, content, monkeypatch):
+def test_the_commands_of_the_guides_run_in_order(page, product, content, monkeypatch, capsys):
     """As written, but with little data, a short run and few episodes, and on free ports."""
     if page == "README.md":
         monkeypatch.setenv("MINARI_DATASETS_PATH", str(Path("minari").resolve()))
         monkeypatch.setattr(collecting, "BUILTIN_EPISODES", 3)
         load_dataset()
-    write_plant_log(
-        "log.csv", {"level": "obs_0", "pressure": "obs_1", "valve": "action_0", "profit": "reward", "batch": "episode"}
-    )
+    oven.write_log("oven.csv")
     block = next(
         block
         for block in re.findall(r"```sh\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
         if "uwcql train" in block
     )
     with ExitStack() as stack:
-        for command, *arguments in (shlex.split(line, comments=True)[1:] for line in block.splitlines()):
+        for command, *arguments in (
+            shlex.split(line, comments=True)[1:] for line in block.replace("\\\n", "").splitlines()
+        ):
             if command == "serve":
                 server = stack.enter_context(serving(*arguments))
                 continue
@@ -105,6 +106,10 @@ def test_the_commands_of_the_guides_run_in_order(page, product, content, monkeyp
                 "report": ["--episodes", 1],
             }.get(command, [])
             uwcql(command, *([server.address] if command == "evaluate" else []), *arguments)
+        if page == "docs/own-data.md":
+            loop, _ = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+            exec(loop.replace("127.0.0.1:50051", server.address), {})
+            assert capsys.readouterr().out.startswith("{'HEAT.OP': 5")
     assert content in Path(product).read_bytes()
 
 

@@ -114,7 +114,7 @@ def test_torch_the_server_and_the_manuals_loops_agree(oven_run, oven_policy):
     assert [tensor.name for tensor in onnxruntime.InferenceSession(path).get_inputs()] == ["observation", "memory"]
 
 
-def test_clearing_an_alarm_keeps_the_past_and_a_missed_step_keeps_the_action(oven_policy):
+def test_clearing_an_alarm_keeps_the_past_and_a_missed_step_or_a_new_version_keeps_the_action(oven_policy):
     policy = LocalPolicy(oven_policy)
     plain, cleared = policy.episode(), policy.episode()
     for row in LOGGED[:20, :2]:
@@ -123,9 +123,11 @@ def test_clearing_an_alarm_keeps_the_past_and_a_missed_step_keeps_the_action(ove
 
     model, lane = policy.model, Lane(policy.model.memory_layout.blank())
     last = [model.step(row, [lane])[0].action for row in LOGGED[:20, None, :2]][-1]
-    model.restore(lane, SavedLane(0, lane.memory, missed_step=True), is_same_version=True)
     later = LOGGED[None, 30, :2]
-    assert model.step(later, [lane])[0].action == policy.episode().act(later, applied_action=last).action
+    for is_same_version in (True, False):
+        restored = Lane(model.memory_layout.blank())
+        model.restore(restored, SavedLane(0, lane.memory, missed_step=is_same_version), is_same_version)
+        assert model.step(later, [restored])[0].action == policy.episode().act(later, applied_action=last).action
 
 
 def test_a_shadow_follows_the_applied_actions_and_recordings_calibrate(oven_policy):

@@ -82,16 +82,22 @@ class Model:
         return rows.take([places[name] for name in own], axis=1)
 
     def restore(self, lane: Lane, saved: SavedLane, is_same_version: bool) -> None:
-        """Put a new lane in the state that a client saved. Another version's memory is on other scales, so is left."""
+        """Put a new lane in the state that a client saved.
+
+        Another version's memory is on other scales, so only the action in force is taken from it.
+        """
         named = [name for name in saved.suspects[:MAX_SUSPECTS] if name in self.signature.observations]
         if saved.suspects and not named:
             raise PolicyError("The episode's alarm names sensors that this model lacks.", "FAILED_PRECONDITION")
         lane.suspects, lane.alarmed_at = tuple(named), time.monotonic()
-        if is_same_version and (memory := saved.memory):
-            if len(memory) != self.memory_layout.size_bytes or not all_finite(np.frombuffer(memory, np.float32)):
+        layout, memory = self.memory_layout, saved.memory
+        if is_same_version and memory:
+            if len(memory) != layout.size_bytes or not all_finite(np.frombuffer(memory, np.float32)):
                 raise PolicyError("A lane's memory is not one that this model gave.")
-            lane.memory = self.memory_layout.after_gap(memory) if saved.missed_step else memory
+            lane.memory = layout.after_gap(memory) if saved.missed_step else memory
             lane.has_last_step = not saved.missed_step
+        elif len(memory) >= layout.step_bytes and all_finite(action := layout.action_of(layout.step_of(memory))):
+            lane.memory = layout.with_action(lane.memory, action)
 
     def checked(self, observations: Floats, proposed_actions: Floats | None = None) -> tuple[Floats, Floats | None]:
         """Check a call's arrays, each one row or a batch, and return them as the batches that `decide` takes."""
