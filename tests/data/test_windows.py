@@ -2,18 +2,21 @@
 
 import numpy as np
 import oven
+import pyarrow as pa
 import pytest
 from helpers import point_arrays
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
+from uwcql.protos.errors import UwcqlError
 from uwcql.protos.policy_pb2 import ModelCard, TrainingSummary
 from uwcql.trainer import load_dataset
-from uwcql.trainer.data.history_choice import choose_history
+from uwcql.trainer.data.history_choice import choose_history, history_for
 from uwcql.trainer.data.holding_out import held_out_rows, held_out_steps, stretches_needed
 from uwcql.trainer.data.readers.recordings import RecordedSteps
 from uwcql.trainer.data.windows import TAKEOVER_SHARE, Windows
+from uwcql.trainer.training.merit import merits
 
 
 def counting(steps, ends=()):
@@ -101,3 +104,22 @@ def test_what_one_long_run_gives_up_is_spread_over_all_of_it():
     assert set(dataset.select(held_out).stretches().lengths) <= {200, 400}
     # A run of the first release names no stretches, and resumes without the end that it left out.
     assert np.flatnonzero(held_out_rows(dataset, TrainingSummary())).tolist() == [*range(36_000, 40_000)]
+
+
+def test_the_pieces_of_one_run_count_alike_and_restarted_runs_by_their_returns():
+    def pieces(*starts):
+        times = np.concatenate([start + np.arange(20 + 10 * number) for number, start in enumerate(starts)])
+        table = pa.table(
+            {"t": times, "obs": np.cos(np.arange(len(times))), "action": np.sin(times), "reward": -np.ones(len(times))}
+        )
+        return load_dataset(table, columns={"time": "t"})
+
+    assert merits(pieces(0, 100, 200)).tolist() == [0, 0, 0]
+    assert merits(pieces(0, 0, 0)).tolist() == [0, -0.5, -1]
+
+
+def test_a_window_with_too_many_values_is_refused():
+    wide = load_dataset({"observations": np.ones((99, 99)), "actions": np.random.default_rng(0).random((99, 1))})
+    assert history_for(wide, (), 40) == 40
+    with pytest.raises(UwcqlError, match="Choose 40 at most"):
+        history_for(wide, (), 41)

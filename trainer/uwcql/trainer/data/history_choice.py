@@ -4,16 +4,23 @@ Each column is fitted by least squares: on random features of the present step, 
 steps. The fits are compared on stretches of the log that they have not seen.
 """
 
+import logging
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from uwcql.protos.errors import UwcqlError
 from uwcql.trainer.data.dataset import Dataset
+from uwcql.trainer.data.wording import counted
+
+logger = logging.getLogger(__name__)
 
 Doubles = NDArray[np.float64]
 
+# The time to fit the detector grows with the cube of this.
+MAX_PAST_VALUES = 4096
 WINDOWS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 LEAST_ROWS, MAX_ROWS = 500, 16_000
 RANDOM_FEATURES, MAX_PAST_FEATURES, ROWS_A_FEATURE = 256, 600, 8
@@ -34,6 +41,29 @@ NEAR_BEST = 1.05
 class HistoryChoice(NamedTuple):
     steps: int
     reason: str
+
+
+def history_for(dataset: Dataset, observation_names: Sequence[str], asked: int | Literal["auto"]) -> int:
+    """The number of past steps to train with. It says what `auto` chose, and refuses a number that cannot work."""
+    if asked == "auto":
+        steps, reason = choose_history(dataset, observation_names)
+        chosen = counted(steps, "past step") if steps else "none"
+        logger.info(
+            "History: %s, since %s.%s", chosen, reason, " The policy will answer only in episodes." * (steps > 0)
+        )
+        return steps
+    step_size = dataset.observations.shape[1] + dataset.actions.shape[1]
+    if asked * step_size > MAX_PAST_VALUES:
+        raise UwcqlError(
+            f"A history of {asked} has {asked * step_size:,} values, and the limit is {MAX_PAST_VALUES:,}. "
+            f"Choose {MAX_PAST_VALUES // step_size} at most, or fewer columns."
+        )
+    if asked and asked >= (longest := int(dataset.stretches().lengths.max())):
+        raise UwcqlError(
+            f"A history of {asked} needs more steps in a row, and {dataset.name} has {longest} at most. "
+            "Choose a shorter one, or check that its rows are in order."
+        )
+    return asked
 
 
 def choose_history(dataset: Dataset, observation_names: Sequence[str]) -> HistoryChoice:

@@ -43,6 +43,7 @@ def joined(logs: dict[str, Log], formula: Formula | None, env_id: str | None) ->
         **_shared_environment(logs, env_id),
         before_holes=_before_holes(parts),
         period=_shared_period(logs),
+        is_one_run=all(part.is_one_run for part in parts),
         has_rewards=all(part.has_rewards for part in parts),
     )
     notes = [f"{files}: {note}" for files, note in with_their_files({name: log.notes for name, log in logs.items()})]

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from uwcql.evaluator.statistics import critical_t
 from uwcql.protos.errors import UwcqlError
+from uwcql.protos.memory import MemoryLayout
 from uwcql.protos.tensors import Floats
 from uwcql.serving import LocalPolicy
 from uwcql.support import defaults
@@ -27,6 +28,8 @@ from uwcql.trainer.networks.scales import Scales
 
 MAX_ROWS, MAX_STARTS, SUPPORT_ROWS = 300_000, 5000, 100_000
 LEAST_ROWS = 100
+# With a long history, fewer rows are taken, so that their pasts have no more values than this.
+MAX_PAST_VALUES = 2 * 10**7
 EVEN_SHARE = 0.25
 # Below this support, the estimates in docs/benchmarks/estimates.md were mostly far too high.
 LEAST_SUPPORT = 0.85
@@ -83,19 +86,17 @@ def estimate(
     scales.fit(data, scale_rewards=True)
 
     windows = Windows(data, card.history)
+    most_rows = min(MAX_ROWS, MAX_PAST_VALUES // max(1, MemoryLayout(card).past_size))
 
     def seen(rows: NDArray[np.int64], after: bool = False) -> tuple[Floats, Floats]:
         """These steps' observations and their pasts, or those `after` the steps."""
-        return (
-            (data.next_observations[rows], windows.after(rows))
-            if after
-            else (data.observations[rows], windows.before(rows))
-        )
+        if after:
+            return data.next_observations[rows], windows.after(rows)
+        return data.observations[rows], windows.before(rows)
 
     def states(observations: Floats, pasts: Floats) -> Tensor:
-        return scales.states(torch.from_numpy(observations), torch.from_numpy(pasts)).to(
-            getattr(torch, cpu_precision())
-        )
+        exact = scales.states(torch.from_numpy(observations), torch.from_numpy(pasts))
+        return exact if card.history else exact.to(getattr(torch, cpu_precision()))
 
     def logged_actions(rows: NDArray[np.int64]) -> Tensor:
         return scales.normalize_actions(torch.from_numpy(data.actions[rows])).clamp(-1, 1)
@@ -103,7 +104,7 @@ def estimate(
     def own_actions(observations: Floats, pasts: Floats) -> Tensor:
         return scales.normalize_actions(torch.from_numpy(judged.model.actions_after(observations, pasts)))
 
-    rows = _draw_rows(data, stretches[0], discount, rng)
+    rows = _draw_rows(data, stretches[0], discount, most_rows, rng)
     transitions = Transitions(
         observations=states(*seen(rows)),
         actions=logged_actions(rows),
@@ -118,7 +119,7 @@ def estimate(
         fitted = FittedQ(transitions, discount, horizon, steps, generator)
         first = seen(starts)
         values = (fitted.values(states(*first), own_actions(*first)) * scales.reward_scale).numpy()
-        some = rng.permutation(len(data.rewards))[:SUPPORT_ROWS]
+        some = rng.permutation(len(data.rewards))[: min(SUPPORT_ROWS, most_rows)]
         chosen = own_actions(*seen(some[: len(some) // 10]))
         support = supported_share(states(*seen(some)), logged_actions(some), chosen, steps // 6, generator)
 
@@ -140,7 +141,7 @@ def estimate(
 
 
 def _draw_rows(
-    data: Dataset, starts: NDArray[np.int64], discount: float, rng: np.random.Generator
+    data: Dataset, starts: NDArray[np.int64], discount: float, most: int, rng: np.random.Generator
 ) -> NDArray[np.int64]:
     """The rows to fit on, drawn mostly from early in the episodes.
 
@@ -149,7 +150,7 @@ def _draw_rows(
     rows = np.arange(len(data.rewards))
     early = discount ** Episodes(np.diff(starts, append=len(rows))).ages()
     chances = (1 - EVEN_SHARE) * early / early.sum() + EVEN_SHARE / len(rows)
-    return rng.choice(rows, min(MAX_ROWS, 3 * len(rows)), p=chances)
+    return rng.choice(rows, min(most, 3 * len(rows)), p=chances)
 
 
 def _horizon(data: Dataset, discount: float) -> int:

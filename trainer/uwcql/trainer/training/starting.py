@@ -18,7 +18,7 @@ from uwcql.protos.errors import UwcqlError
 from uwcql.protos.policy_pb2 import ModelCard, TrainingSummary
 from uwcql.trainer.algorithms.recipes import ALGORITHMS, parse_config, validated
 from uwcql.trainer.data.dataset import Dataset
-from uwcql.trainer.data.history_choice import choose_history
+from uwcql.trainer.data.history_choice import history_for
 from uwcql.trainer.data.holding_out import held_out_rows, held_out_steps, stretches_needed
 from uwcql.trainer.data.loading import IN_MEMORY, Source, describe, load, load_dataset
 from uwcql.trainer.data.policy_data import policy_reading
@@ -91,7 +91,7 @@ def start_run(
     card.columns.update({role: "\n".join(names) for role, names in (config.columns or {}).items()})
     if "next_obs" in card.columns:  # by name, so that they stay paired with the observations in any table
         card.columns["next_obs"] = "\n".join(map(glob.escape, dataset.next_observation_names))
-    card.history = _history(config, dataset, card)
+    card.history = history_for(dataset, card.observation_names, config.history)
     config = resolve_hardware(config.model_copy(update={"history": card.history}))
     card.format_version = format_version(card)
     card.uwcql_version = version("uwcql")
@@ -109,27 +109,6 @@ def start_run(
         del dataset  # the loop has its own, normalised copy
         loop.run(run.resume_command(typed_env))
     return run
-
-
-def _history(config: TrainConfig, dataset: Dataset, card: ModelCard) -> int:
-    if config.history == "auto":
-        steps, reason = choose_history(dataset, card.observation_names)
-        if steps:
-            logger.info(
-                "History: %d past step%s, since %s. The policy will answer only in episodes.",
-                steps,
-                "s" * (steps > 1),
-                reason,
-            )
-        else:
-            logger.info("History: none, since %s.", reason)
-        return steps
-    if config.history and config.history >= (longest := int(dataset.stretches().lengths.max())):
-        raise UwcqlError(
-            f"A history of {config.history} needs more steps in a row, and {dataset.name} has {longest} at most. "
-            "Choose a shorter one, or check that its rows are in order."
-        )
-    return config.history
 
 
 def _resume(run: RunFolder, given: dict[str, Any], arrays: Source | None, typed_env: str | None) -> None:

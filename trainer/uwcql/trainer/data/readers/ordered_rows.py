@@ -65,6 +65,14 @@ class OrderedRows:
             ends |= self[role] > 0
         return ends
 
+    def is_one_run(self) -> bool:
+        """Whether a clock or a count runs through all the rows, and nothing but its gaps tells episodes apart."""
+        order = next(filter(self.has, ("time", "step")), None)
+        if order is None or self.has("episode") or self.marked_ends()[:-1].any():
+            return False
+        marks = self[order]
+        return bool((marks[1:] >= marks[:-1]).all() or np.count_nonzero(marks == marks[0]) == 1)  # no restart from 0
+
     def strides(self, role: str) -> Doubles:
         """From each row to the next, and NaN at an episode's marked end."""
         strides: Doubles = np.diff(self[role], append=np.nan)

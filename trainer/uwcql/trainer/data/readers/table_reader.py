@@ -88,6 +88,7 @@ class TableReader:
             action_names=self._names["action"],
             next_observation_names=self._names.get("next_obs", ()),
             period=period,
+            is_one_run=rows.is_one_run(),
         )
         return replace(
             log,
