@@ -31,9 +31,13 @@ RIDGE = 1e-5
 TYPICAL = 0.75
 # An error below this share of its column's deviation is not worth a past.
 NEGLIGIBLE = 0.01
-# A past helps if it divides one column's error by the first, or all columns' together by the second. A past that only
-# averages out a sensor's noise gains up to the root of 2, and one that smooths a robot's impacts about 2 in a column.
-GAIN_OF_ONE, GAIN_OF_ALL = 3.0, 1.6
+# A past helps if it divides one column's error by the first, or all columns' together by the second. Less is gained
+# where nothing is hidden: up to the root of 2 by averaging out noise, and up to 3 in a column on a robot's impacts.
+GAIN_OF_ONE, GAIN_OF_ALL = 4.0, 2.0
+# Nearly all of that comes from the last two steps. So less counts if it takes older ones, as with a dead time.
+RECENT_STEPS, GAIN_OF_OLDER = 2, 1.5
+# An action that is merely held is easy to predict, but a policy would only learn to hold it. So a fit must beat that.
+GAIN_OVER_HOLDING = 1.5
 # The shortest window is taken whose errors are within this factor of the best.
 NEAR_BEST = 1.05
 
@@ -86,9 +90,8 @@ def choose_history(dataset: Dataset, observation_names: Sequence[str]) -> Histor
     of_actions = _errors(_features(observations, rng), past, actions, widths, judges)
     of_sensors = _errors(_features(np.c_[observations, actions], rng), past, changes, widths, judges)
 
-    # An action that is merely held is easy to predict from the last one, but a policy would only learn to hold it.
     moves = np.abs(applied[rows] - applied[rows - 1])[judges] / _deviations(applied[rows])
-    is_steered = GAIN_OF_ALL * of_actions.min(0) < np.quantile(moves, TYPICAL, axis=0)
+    is_steered = GAIN_OVER_HOLDING * of_actions.min(0) < np.quantile(moves, TYPICAL, axis=0)
     of_actions[:, ~is_steered] = of_actions[0, ~is_steered]
 
     groups = [np.hypot(errors, NEGLIGIBLE) for errors in (of_actions, of_sensors)]
@@ -110,8 +113,13 @@ def _can_judge(window: int, ages: NDArray[np.int64], step_size: int) -> bool:
 
 def _is_helped(errors: Doubles) -> bool:
     """`errors` is (windows, columns), with the window of no steps first."""
-    together = np.linalg.norm(errors, axis=1)
-    return bool((errors[0] / errors).max() >= GAIN_OF_ONE or together[0] / together.min() >= GAIN_OF_ALL)
+    together, best = np.linalg.norm(errors, axis=1), errors.min(0)
+    recent = errors[: 1 + WINDOWS.index(RECENT_STEPS) + 1].min(0)
+    return bool(
+        (errors[0] / best).max() >= GAIN_OF_ONE
+        or together[0] / together.min() >= GAIN_OF_ALL
+        or (recent / best).max() >= GAIN_OF_OLDER
+    )
 
 
 def _features(present: Doubles, rng: np.random.Generator) -> Doubles:
