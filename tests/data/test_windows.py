@@ -74,6 +74,8 @@ def test_an_integral_and_a_late_sensor_each_call_for_a_history():
     integral = chosen(oven.PI(), dead_time=0)
     assert integral.steps >= 1
     assert integral.reason.startswith("action_0 is then predicted")
+    slow = oven.PI(gain=0.5, integral_gain=0.03)
+    assert chosen(lambda seen: round(slow(seen)), dead_time=0).reason.startswith("action_0")
     late = chosen(lambda _: rng.uniform(0, 100), dead_time=5)
     assert 5 <= late.steps <= 12
     assert late.reason.startswith("temperature is then predicted")

@@ -16,6 +16,7 @@ from uwcql.protos.tensors import Floats
 from uwcql.trainer.algorithms import losses
 from uwcql.trainer.algorithms.batch import Batch
 from uwcql.trainer.data.dataset import Dataset
+from uwcql.trainer.data.windows import median_moves
 from uwcql.trainer.networks.actors import Actor, BehaviourModel, GaussianActor, SteppingActor
 from uwcql.trainer.networks.critics import Critics
 from uwcql.trainer.networks.layers import Dense
@@ -24,6 +25,7 @@ from uwcql.trainer.settings.config import TrainConfig
 
 TWINS = 2
 # With a history, a logged move counts as an outlier, an operator's say, beyond this share of the usual one.
+# The median move never does, or a valve that moves a whole notch now and then would seem to stand still.
 CLONING_TOLERANCE = 0.3
 
 Metrics = dict[str, Tensor]
@@ -99,13 +101,17 @@ class Agent(nn.Module):
 
     def fit_scales(self, dataset: Dataset) -> None:
         self.scales.fit(dataset, self.config.normalize_values)
-        for network in self.children():
-            if isinstance(network, SteppingActor):
-                network.usual_moves.copy_(self.scales.usual_moves())
+        actors = [network for network in self.children() if isinstance(network, SteppingActor)]
+        if actors:
+            actions = self.scales.normalize_actions(torch.from_numpy(dataset.actions)).numpy()
+            notches = torch.from_numpy(median_moves(np.diff(actions, axis=0))).float()
+        for actor in actors:
+            actor.usual_moves.copy_(self.scales.usual_moves())
+            actor.tolerances.copy_(notches.maximum(CLONING_TOLERANCE * actor.usual_moves))
 
     def cloning_loss(self, actions: Tensor, wanted_actions: Tensor) -> Tensor:
         if isinstance(self.actor, SteppingActor):
-            return losses.robust_cloning_loss(actions, wanted_actions, CLONING_TOLERANCE * self.actor.usual_moves)
+            return losses.robust_cloning_loss(actions, wanted_actions, self.actor.tolerances)
         return losses.cloning_loss(actions, wanted_actions)
 
     @torch.no_grad()

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from uwcql.protos.errors import UwcqlError
 from uwcql.trainer.data.dataset import Dataset
+from uwcql.trainer.data.windows import median_moves
 from uwcql.trainer.data.wording import counted
 
 logger = logging.getLogger(__name__)
@@ -38,6 +39,8 @@ GAIN_OF_ONE, GAIN_OF_ALL = 4.0, 2.0
 RECENT_STEPS, GAIN_OF_OLDER = 2, 1.5
 # An action that is merely held is easy to predict, but a policy would only learn to hold it. So a fit must beat that.
 GAIN_OVER_HOLDING = 1.5
+# One that moves seldom, but by less than this share of its deviation, is not held: it is steered in whole notches.
+SMALL_MOVE = 0.25
 # The shortest window is taken whose errors are within this factor of the best.
 NEAR_BEST = 1.05
 
@@ -91,7 +94,9 @@ def choose_history(dataset: Dataset, observation_names: Sequence[str]) -> Histor
     of_sensors = _errors(_features(np.c_[observations, actions], rng), past, changes, widths, judges)
 
     moves = np.abs(applied[rows] - applied[rows - 1])[judges] / _deviations(applied[rows])
-    is_steered = GAIN_OVER_HOLDING * of_actions.min(0) < np.quantile(moves, TYPICAL, axis=0)
+    notches = median_moves(moves)
+    to_beat = np.maximum(np.quantile(moves, TYPICAL, axis=0), notches * (notches < SMALL_MOVE))
+    is_steered = GAIN_OVER_HOLDING * of_actions.min(0) < to_beat
     of_actions[:, ~is_steered] = of_actions[0, ~is_steered]
 
     groups = [np.hypot(errors, NEGLIGIBLE) for errors in (of_actions, of_sensors)]

@@ -49,6 +49,11 @@ def takeover_counts(counts: Any, draws: Any, history: int) -> Any:
     return cut
 
 
+def median_moves(moves: NDArray[np.floating]) -> NDArray[np.float64]:
+    """For each column of `moves`, the median size of those that are not 0. It is 0 if all are."""
+    return np.array([np.median(sizes[sizes > 0]) if sizes.any() else 0 for sizes in np.abs(moves.T)], np.float64)
+
+
 class Windows:
     """The pasts of a dataset's steps. None reaches across a hole, and with no history they have no columns."""
 

@@ -44,12 +44,14 @@ class SteppingActor(Actor):
     """
 
     usual_moves: Tensor
+    tolerances: Tensor  # of its cloning loss
 
     def __init__(self, scales: Scales, width: int, generator: torch.Generator) -> None:
         observation_size, action_size = len(scales.observation_scale), len(scales.action_low)
         super().__init__(scales.state_size, 2 * action_size, width, generator)
         self._last = slice(observation_size, observation_size + action_size)  # the first features of a past
         self.register_buffer("usual_moves", torch.ones(action_size))
+        self.register_buffer("tolerances", torch.ones(action_size))
 
     def forward(self, observations: Tensor) -> Tensor:
         last, is_unknown = observations[:, self._last].float(), observations[:, self._last.stop, None].float()
