@@ -11,11 +11,11 @@ from numpy.testing import assert_array_equal
 
 from uwcql.protos.errors import UwcqlError
 from uwcql.protos.policy_pb2 import ModelCard, TrainingSummary
-from uwcql.trainer import load_dataset
-from uwcql.trainer.data.history_choice import choose_history, history_for
+from uwcql.trainer import collect, load_dataset
 from uwcql.trainer.data.holding_out import held_out_rows, held_out_steps, stretches_needed
 from uwcql.trainer.data.readers.recordings import RecordedSteps
 from uwcql.trainer.data.windows import TAKEOVER_SHARE, Windows
+from uwcql.trainer.training.history_choice import choose_history, history_for
 from uwcql.trainer.training.merit import merits
 
 
@@ -125,3 +125,43 @@ def test_a_window_with_too_many_values_is_refused():
     assert history_for(wide, (), 40) == 40
     with pytest.raises(UwcqlError, match="Choose 40 at most"):
         history_for(wide, (), 41)
+
+
+def test_no_past_holds_a_spike():
+    seen = np.sin(np.arange(400.0))[:, None]
+    seen[200] = 50
+    dataset = load_dataset({"observations": seen, "actions": np.cos(seen), "timeouts": np.zeros(400)})
+    assert Windows(dataset, 3).known[198:206].tolist() == [3, 3, 0, 0, 1, 2, 3, 3]
+
+
+def test_a_smooth_plant_that_hides_nothing_calls_for_no_history():
+    assert choose_history(load_dataset(collect("random", "arm", env="Reacher-v5", episodes=120)), range(10)).steps == 0
+
+
+def batch(number, **marks):
+    """It starts at the setpoint, so its first step earns nothing."""
+    levels = np.sin(np.arange(20) * (number + 2.0))
+    return {"obs": levels, "action": np.cos(levels + number), "reward": -np.abs(levels) * (number + 1), **marks}
+
+
+def test_files_are_one_run_only_if_their_clocks_go_on():
+    steps = np.arange(20)
+    for role, stride, is_one_run in (("step", 0, False), ("time", 0, False), ("time", 20, True)):
+        tables = [pa.table(batch(number, t=steps + stride * number)) for number in range(3)]
+        assert load_dataset(tables, columns={role: "t"}).is_one_run == is_one_run
+
+
+def test_numbered_episodes_keep_first_steps_that_earn_nothing():
+    table = pa.concat_tables(pa.table(batch(number, episode=[number] * 20)) for number in range(30))
+    assert load_dataset(table.slice(5)).episode_lengths.tolist() == [14] + [19] * 29
+
+
+def test_a_thinned_table_of_whole_steps_keeps_its_episodes():
+    whole = pa.concat_tables(pa.table(batch(number, episode=[number] * 20, step=range(20))) for number in range(3))
+    whole = whole.append_column("next_obs", [np.roll(whole["obs"], -1) + 0.001 * (np.arange(60) % 20 == 19)])
+    assert load_dataset(whole.filter(np.arange(60) % 7 != 3)).episode_lengths.tolist() == [17, 17, 17]
+
+
+def test_a_pattern_leaves_out_a_column_that_is_named_for_another_role():
+    table = pa.table(dict(zip(["LIC.PV", "LIC.OP", "LIC.SP"], batch(0).values(), strict=True)))
+    assert load_dataset(table, columns={"obs": "LIC.*", "action": "lic.op"}).observation_names == ("LIC.PV", "LIC.SP")

@@ -19,7 +19,7 @@ from uwcql.protos.errors import UwcqlError
 from uwcql.serving import LocalPolicy, PolicyServer
 from uwcql.serving.runtime.lanes import Lane, SavedLane
 from uwcql.trainer import calibrate, collect, estimate, export, load_dataset, train
-from uwcql.trainer.algorithms.losses import robust_cloning_loss
+from uwcql.trainer.algorithms.losses import nudge_room, robust_cloning_loss
 from uwcql.trainer.algorithms.recipes import parse_config
 from uwcql.trainer.data.windows import Windows
 from uwcql.trainer.networks.actors import SteppingActor
@@ -130,6 +130,20 @@ def test_clearing_an_alarm_keeps_the_past_and_a_missed_step_or_a_new_version_kee
         assert model.step(later, [restored])[0].action == policy.episode().act(later, applied_action=last).action
 
 
+def test_after_missing_readings_it_takes_over_again_and_the_recording_is_cut(oven_policy):
+    with (
+        PolicyServer(oven_policy, record="seen", **FREE | {"grace": 5}) as server,
+        PolicyClient(server.address) as client,
+    ):
+        for policy in (client, LocalPolicy(oven_policy)):
+            with policy.episode() as episode:
+                last = [episode.act(row).action for row in LOGGED[:20, :2]][-1]
+                assert refusal(episode.act, [np.nan, 200])[0] == "INVALID_ARGUMENT"
+                after = [episode.act(row).action for row in LOGGED[60:65, :2]]
+            assert after[0] == LocalPolicy(oven_policy).episode().act(LOGGED[60, :2], applied_action=last).action
+    assert sorted(len(np.load(path)["actions"]) for path in Path("seen").glob("*.npz")) == [4, 19]
+
+
 def test_a_shadow_follows_the_applied_actions_and_recordings_calibrate(oven_policy):
     with (
         PolicyServer(oven_policy, shadow=oven_policy, record="seen", **FREE | {"grace": 5}) as server,
@@ -156,9 +170,16 @@ def test_later_commands_read_the_log_as_the_policy_did(oven_policy, oven_log):
     result = estimate(oven_policy, oven_log, discount=0.9, steps=300, reward=oven.FORMULA)
     assert result.value == pytest.approx(result.behaviour_value, rel=0.3)
     with pytest.raises(UwcqlError, match=r"no reward, and uwcql needs one.* --reward.* --algo bc"):
-        train(oven_log, config=oven_policy)
-    card = RunFolder(train(oven_log, config=oven_policy, reward=oven.FORMULA, **QUICK)).card()
+        train(oven_log, config=oven_policy, algo="uwcql")
+    again = RunFolder(train(oven_log, config=[QUICK, oven_policy], columns={"obs": "TI-1.PV"}, reward=oven.FORMULA))
+    card = again.card()
     assert (card.history, card.reward_formula) == (LocalPolicy(oven_policy).card.history, oven.FORMULA)
+    assert (card.observation_names, card.period, again.config().algo, again.config().steps) == (
+        ["TI-1.PV"],
+        30,
+        "bc",
+        60,
+    )
 
 
 def test_a_run_on_several_raw_logs_with_a_history_resumes_exactly(oven_log, monkeypatch):
@@ -230,7 +251,7 @@ def test_the_features_of_a_past():
         scales.past_features(torch.full((5, 1), 10.0), pasts),
         [
             [0.6, 0, 0, 2, 4, 3],
-            [0.6, 0, 0.5, 2, 0, 3],
+            [0.6, 0, 0.5, 2, 0, 0],
             [0.6, 0, 0.5, 2, 0, 0],
             [0.6, 0, 1, 0, 0, 0],
             [0, 1, 1, 0, 0, 0],
@@ -254,3 +275,8 @@ def test_the_robust_cloning_loss_is_square_up_to_its_tolerance_and_then_straight
     loss.backward()
     assert loss.item() == (0.25 + (2 * 2 * 3 - 4)) / 2
     assert (actions.grad.tolist(), wanted.grad) == ([[0.5, -2]], None)
+
+
+def test_nudges_get_room_only_where_the_past_leaves_the_moves_unexplained():
+    misses = torch.tensor([[0, 0.1, 0.5, 3], [0, -0.2, 0.5, 3], [9, 0.3, 0.5, 3]])
+    assert_allclose(nudge_room(misses, torch.tensor([0.1, 0.4, 0.1, 2])), [0, 0.1, 0.1, 1], rtol=1e-6)

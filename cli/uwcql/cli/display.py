@@ -148,7 +148,7 @@ def _brief(value: Any) -> str:
         return ", ".join(f"{name} {_brief(each)}" for name, each in value.items()) or "-"
     if isinstance(value, list | tuple):
         return ", ".join(map(_brief, value)) or "-"
-    return f"{value:.5g}" if isinstance(value, float) else "-" if value in (None, "") else str(value)
+    return f"{value:.5g}" if isinstance(value, float) else "-" if value in (None, "") else str(value).replace("\n", ",")
 
 
 def _printable(line: str) -> str:

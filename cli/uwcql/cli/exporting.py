@@ -30,7 +30,7 @@ def export(
     path = export(run, out, unfinished, env, actor_only)
     print(f"Wrote {path}. It matches torch in onnxruntime.")
     if actor_only:
-        print("Run it in your own ONNX runtime: it takes `observation` and gives `action`.")
+        print("Run it in your own ONNX runtime: `observation` gives `action`. With a history, carry `memory` too.")
     else:
         print(display.next_command("serve", path))
 

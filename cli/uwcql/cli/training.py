@@ -58,8 +58,7 @@ def train(
     seed: Annotated[int | None, Option(help="Equal seeds give equal weights on one machine.")] = None,
     device: DeviceOption = None,
     config: Annotated[
-        Path | None,
-        Option(help="A TOML file of settings, or a policy file to read the data like. Options override it."),
+        list[Path] | None, Option(help="A TOML file of settings, or a policy file to train like. Options override it.")
     ] = None,
     resume: Annotated[bool, Option("--resume", help="Go on with --out, or with the newest run.")] = False,
 ) -> None:

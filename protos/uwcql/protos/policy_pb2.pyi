@@ -290,20 +290,22 @@ class DatasetSummary(_message.Message):
     def __init__(self, name: _Optional[str] = ..., transitions: _Optional[int] = ..., episodes: _Optional[int] = ..., terminals: _Optional[int] = ..., mean_return: _Optional[float] = ..., checksum: _Optional[int] = ..., lacks_rewards: _Optional[bool] = ...) -> None: ...
 
 class TrainingSummary(_message.Message):
-    __slots__ = ("algorithm", "steps", "seed", "preset", "held_out_steps", "held_out_stretches")
+    __slots__ = ("algorithm", "steps", "seed", "preset", "held_out_steps", "held_out_stretches", "history_was_given")
     ALGORITHM_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
     PRESET_FIELD_NUMBER: _ClassVar[int]
     HELD_OUT_STEPS_FIELD_NUMBER: _ClassVar[int]
     HELD_OUT_STRETCHES_FIELD_NUMBER: _ClassVar[int]
+    HISTORY_WAS_GIVEN_FIELD_NUMBER: _ClassVar[int]
     algorithm: str
     steps: int
     seed: int
     preset: str
     held_out_steps: int
     held_out_stretches: int
-    def __init__(self, algorithm: _Optional[str] = ..., steps: _Optional[int] = ..., seed: _Optional[int] = ..., preset: _Optional[str] = ..., held_out_steps: _Optional[int] = ..., held_out_stretches: _Optional[int] = ...) -> None: ...
+    history_was_given: bool
+    def __init__(self, algorithm: _Optional[str] = ..., steps: _Optional[int] = ..., seed: _Optional[int] = ..., preset: _Optional[str] = ..., held_out_steps: _Optional[int] = ..., held_out_stretches: _Optional[int] = ..., history_was_given: _Optional[bool] = ...) -> None: ...
 
 class UncertaintySummary(_message.Message):
     __slots__ = ("novelty", "calibrated_on", "calibration_rows", "dropout_samples", "ensemble_size")

@@ -9,6 +9,7 @@ from uwcql.protos.errors import PolicyError, first_line
 from uwcql.protos.packed_pb2 import PackedTensor
 
 Floats = NDArray[np.float32]
+Doubles = NDArray[np.float64]
 Flags = NDArray[np.bool_]
 
 

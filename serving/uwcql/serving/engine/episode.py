@@ -7,7 +7,6 @@ from uwcql.serving.engine.answer import Answer
 from uwcql.serving.engine.batching import Request
 from uwcql.serving.engine.catalog import NamedModel
 from uwcql.serving.engine.core import Engine
-from uwcql.serving.runtime.checks import as_rows
 from uwcql.serving.runtime.lanes import Lanes, SavedLane
 
 
@@ -36,13 +35,13 @@ class OpenEpisode:
         applied_actions: Floats | None = None,
         names: Sequence[str] = (),
     ) -> Answer:
-        """Decide the next step for one row or a batch. A refused step leaves the lanes as they were.
+        """Decide the next step for one row or a batch. A refused step is no part of any lane.
 
         Without `lane_ids`, row i is lane i. `applied_actions` are what led to these observations, if not the actions
         that were served. `names` are those of the observations' columns, which may then come in any order.
         """
         model = self.model
-        rows = as_rows(observations, "observation", model.observation_size)
+        rows = self._lanes.checked_rows(observations, model.observation_size, lane_ids)
         rows = model.in_own_order(rows, names, self._observations_digest)
         lanes = self._lanes.for_step(lane_ids, rows, applied_actions, model.action_size)
         request = Request(self._named, model, rows, observations.ndim == 2, lanes)

@@ -158,6 +158,8 @@ class Recording:
 
     def add(self, memory_before: bytes, memory: bytes, alarmed: bool) -> None:
         """Append the step in `memory`, and rewrite the one before, whose action the client may have corrected."""
+        if self._count and not memory_before:  # a file has no way to mark a gap
+            self._save()
         step_of = self._recorder.layout.step_of
         step = step_of(memory)
         self._steps[-len(step) :] = step_of(memory_before) + step

@@ -7,7 +7,7 @@ from uwcql.protos import limits
 from uwcql.protos.errors import PolicyError
 from uwcql.protos.memory import MemoryLayout
 from uwcql.protos.tensors import Floats
-from uwcql.serving.runtime.checks import actions_for
+from uwcql.serving.runtime.checks import actions_for, all_finite, as_rows
 
 
 class LaneRecording(Protocol):
@@ -65,6 +65,19 @@ class Lanes:
     def alarmed(self) -> list[Lane]:
         """The lanes whose alarm is on. It is safe to call from any thread."""
         return [lane for lane in self._open.copy().values() if lane.suspects]
+
+    def checked_rows(self, observations: Floats, size: int, ids: Sequence[int]) -> Floats:
+        """`as_rows`. If a reading is missing, time goes on without these lanes, so their pasts end here."""
+        try:
+            return as_rows(observations, "observation", size)
+        except PolicyError:
+            if self._layout.history and not all_finite(observations):
+                rows = range(len(observations) if observations.ndim > 1 else 1)
+                for lane in filter(None, map(self._open.get, ids if len(ids) else rows)):
+                    if lane.has_last_step:
+                        lane.memory, lane.has_last_step = self._layout.after_gap(lane.memory), False
+                        lane.shadow = None
+            raise
 
     def for_step(
         self, ids: Sequence[int], observations: Floats, applied: Floats | None, action_size: int

@@ -11,7 +11,6 @@ from numpy.typing import ArrayLike
 from uwcql.client.policy import Observation, SplitSteps, Step, lane_ids, observation_array
 from uwcql.protos.tensors import Floats, as_floats
 from uwcql.serving.runtime.alarm import AlarmSettings, Fallback
-from uwcql.serving.runtime.checks import as_rows
 from uwcql.serving.runtime.lanes import Lanes
 from uwcql.serving.runtime.model import Model
 from uwcql.support import defaults
@@ -64,9 +63,9 @@ class LocalEpisode(nullcontext["LocalEpisode"], SplitSteps):
         self, observation: Observation, lanes: Sequence[int] = (), applied_action: ArrayLike | None = None
     ) -> None:
         given = observation_array(observation, self._model.card)
-        rows = as_rows(given, "observation", self._model.observation_size)
+        rows = self._lanes.checked_rows(given, self._model.observation_size, ids := lane_ids(lanes))
         applied = None if applied_action is None else as_floats(applied_action, "applied action")
-        step, _ = self._model.step(rows, self._lanes.for_step(lane_ids(lanes), rows, applied, self._model.action_size))
+        step, _ = self._model.step(rows, self._lanes.for_step(ids, rows, applied, self._model.action_size))
         self._answers.append(step if given.ndim == 2 else step.row(0))
         self.unanswered += 1
 

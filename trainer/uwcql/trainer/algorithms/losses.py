@@ -170,6 +170,19 @@ def nudges(values: Tensor, slopes: Tensor, size: float, urgency: float, limit: f
     return steps / (lengths / limit).clamp(min=1)
 
 
+def nudge_room(misses: Tensor, usual_moves: Tensor) -> Tensor:
+    """What to multiply nudges by if each action builds on the last, so that they pile up. It is (action size,).
+
+    It is `median|miss|² / usual move`, and at most the usual move or 1. So it vanishes where the past explains the
+    logged actions, as under a PI controller. Such a log cannot show what another action would have done.
+
+    Args:
+        misses: (rows, action size), the policy's actions less the logged ones.
+        usual_moves: (action size,), the root mean square of the logged changes from step to step.
+    """
+    return (misses.abs().median(0).values.square() / usual_moves).minimum(usual_moves).clamp(max=1)
+
+
 def soft_actor_loss(values: Tensor, log_densities: Tensor, log_temperature: Tensor, target_entropy: float) -> Tensor:
     """SAC's actor loss `T * log π - Q`, plus the loss that tunes the temperature T until the entropy meets its target.
 

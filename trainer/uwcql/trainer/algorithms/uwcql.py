@@ -50,8 +50,8 @@ def actor_loss(agent: Agent, batch: Batch, _: Generator) -> tuple[Tensor, Metric
     nudges = losses.nudges(values.detach(), slopes, config.nudge_size, config.nudge_urgency, config.nudge_limit)
     # An episode's first steps are nudged least: the data shows only a narrow path there, and no way back onto it.
     nudges *= (1 - batch.openings).square().unsqueeze(1)
-    if isinstance(agent.actor, SteppingActor):  # each of its actions builds on the last, so its nudges pile up
-        nudges *= agent.actor.usual_moves.clamp(max=1)
+    if isinstance(agent.actor, SteppingActor):
+        nudges *= losses.nudge_room(actions.detach() - batch.actions, agent.actor.usual_moves)
     return agent.cloning_loss(actions, batch.actions + nudges), {}
 
 

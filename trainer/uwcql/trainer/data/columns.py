@@ -106,6 +106,10 @@ def assign_roles(header: Sequence[str], given: Mapping[str, list[str]]) -> dict[
     """The positions of each role's columns. A role with no columns, or given an empty list of names, is left out."""
     listing = _listing(header)
     roles = {role: matching(header, given.get(role, usual)) for role, usual in USUAL_NAMES.items()}
+    for role in REQUIRED:  # so that `obs=loop.*` may stand beside `action=loop.output`
+        others = {_key(name) for other, names in given.items() if other != role and other in roles for name in names}
+        others -= {*map(_key, given.get(role, ()))}
+        roles[role] = [index for index in roles[role] if _key(header[index]) not in others]
     for role in USUAL_NAMES:
         if absent := [pattern for pattern in given.get(role, ()) if not matching(header, [pattern])]:
             raise UwcqlError(f"it has no column {absent[0]!r}, for {role}. Its columns are {listing}.")

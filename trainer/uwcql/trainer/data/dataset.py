@@ -75,10 +75,13 @@ class Dataset:
         return int(np.quantile(self.episode_lengths, 0.5, weights=self.episode_lengths, method="inverted_cdf"))
 
     def whole_episodes(self) -> Flags:
-        """A flag for each episode. It is False for one cut off before half the usual length, whose return misleads."""
+        """A flag for each episode. It is False for one cut off before half the usual length, whose return misleads.
+
+        The pieces of one run all count, since none is more whole than another.
+        """
         lengths = self.episode_lengths
         fell = self.terminals[self.episodes.last_rows] & (lengths > 0)
-        return fell | (2 * lengths >= self.usual_length())
+        return fell | self.is_one_run | (2 * lengths >= self.usual_length())
 
     def select(self, rows: Flags) -> Self:
         """A dataset of the flagged steps alone. An episode that keeps any of its steps keeps its return."""

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from uwcql.protos.errors import UwcqlError
+from uwcql.protos.tensors import Doubles
 
-Doubles = NDArray[np.float64]
 Values = Mapping[str, NDArray[np.floating[Any]]]
 # A part of a formula, ready to be worked out from the columns' values.
 Term = Callable[[Values], Any]

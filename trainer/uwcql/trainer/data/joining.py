@@ -43,7 +43,7 @@ def joined(logs: dict[str, Log], formula: Formula | None, env_id: str | None) ->
         **_shared_environment(logs, env_id),
         before_holes=_before_holes(parts),
         period=_shared_period(logs),
-        is_one_run=all(part.is_one_run for part in parts),
+        is_one_run=_are_one_run([*logs.values()]),
         has_rewards=all(part.has_rewards for part in parts),
     )
     notes = [f"{files}: {note}" for files, note in with_their_files({name: log.notes for name, log in logs.items()})]
@@ -165,6 +165,12 @@ def _shared_environment(logs: Mapping[str, Log], env_id: str | None) -> dict[str
         "reference_returns": first.reference_returns,
         "action_bounds": (bounds[:, 0].min(0), bounds[:, 1].max(0)) if len(bounds) == len(parts) else None,
     }
+
+
+def _are_one_run(logs: Sequence[Log]) -> bool:
+    """Files whose clocks or counts all start anew are an episode each."""
+    starts = {log.first_time for log in logs}
+    return all(log.rows.is_one_run for log in logs) and (len(logs) == 1 or len(starts - {None}) == len(logs))
 
 
 def _shared_period(logs: Mapping[str, Log]) -> float:

@@ -25,6 +25,7 @@ class Log:
         place: turns an index into `rows` into words that find it in the file, such as "line 12".
         other_columns: by name, those that a reward formula needs, and that are neither observations nor actions.
         files: if several were joined, each one's rows, by its name.
+        first_time: where its clock starts, if it has one.
     """
 
     rows: Dataset
@@ -34,6 +35,7 @@ class Log:
     place: Callable[[int], str] = "row {}".format
     other_columns: Mapping[str, NDArray[np.floating]] = field(default_factory=dict)
     files: Mapping[str, slice] = field(default_factory=dict)
+    first_time: float | None = None
 
     def transitions(self) -> Dataset:
         """The rows that have a known successor, whether or not they hold holes or sentinels."""

@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 
 from uwcql.protos.tensors import Floats
 from uwcql.trainer.data.dataset import Dataset
+from uwcql.trainer.data.episodes import Episodes
+from uwcql.trainer.data.glitches import plausible_range
 
 # The share of rows that are made to look like one of the first steps after taking over a running plant.
 TAKEOVER_SHARE = 0.15
@@ -54,12 +56,21 @@ def median_moves(moves: NDArray[np.floating]) -> NDArray[np.float64]:
     return np.array([np.median(sizes[sizes > 0]) if sizes.any() else 0 for sizes in np.abs(moves.T)], np.float64)
 
 
+def sound_ages(dataset: Dataset) -> NDArray[np.int64]:
+    """For each step, how many lead straight to it with no hole or glitch. One spike would drown the usual changes."""
+    low, high = plausible_range(dataset.observations)
+    is_last = ((dataset.observations < low) | (dataset.observations > high)).any(axis=1)
+    is_last |= np.roll(is_last, -1)
+    is_last[dataset.stretches().last_rows] = True
+    return Episodes(np.diff(np.flatnonzero(is_last), prepend=-1)).ages()
+
+
 class Windows:
     """The pasts of a dataset's steps. None reaches across a hole, and with no history they have no columns."""
 
     def __init__(self, dataset: Dataset, history: int) -> None:
         self.dataset, self.history = dataset, history
-        self.known = dataset.stretches().ages().clip(max=history).astype(np.float32) if history else np.empty(0, "f4")
+        self.known = sound_ages(dataset).clip(max=history).astype(np.float32) if history else np.empty(0, "f4")
 
     def before(self, rows: NDArray[np.int64], takeovers: np.random.Generator | None = None) -> Floats:
         """The pasts of these steps' observations. With `takeovers`, a share of them is cut short."""

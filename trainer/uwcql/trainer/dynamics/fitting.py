@@ -43,7 +43,7 @@ def fit_dynamics(
         given[model.context_start :] = predictor is model.forward_model
         predictor.linear_errors = _linear_errors(covariance, hidden, given, least)
         whitening, targets = _whitening(covariance, given), variables @ predictor.linear_errors
-        predictor.correction = _fit_correction(variables, whitening, targets, steps, seed)
+        predictor.correction = fit_correction(variables, whitening, targets, steps, seed)
 
     keep_freed_memory()
     # The products are too small to share out, so each network gets a core of its own.
@@ -63,7 +63,8 @@ def student_loss(errors: Tensor, deviations: Tensor, freedom: float) -> Tensor:
     return ((freedom + 1) / 2 * torch.log1p((errors / deviations).square() / freedom) + deviations.log()).mean()
 
 
-def _fit_correction(variables: Tensor, whitening: Tensor, targets: Tensor, steps: int, seed: int) -> Correction:
+def fit_correction(variables: Tensor, whitening: Tensor, targets: Tensor, steps: int, seed: int) -> Correction:
+    """A network that predicts `targets` (rows, outputs) from `variables @ whitening`, and takes `variables`."""
     generator, precision = torch.Generator().manual_seed(seed), getattr(torch, cpu_precision())
     inputs = (variables @ whitening).to(precision)
     network = Correction(inputs.shape[1], targets.shape[1])

@@ -29,7 +29,7 @@ from uwcql.trainer.networks.scales import Scales
 MAX_ROWS, MAX_STARTS, SUPPORT_ROWS = 300_000, 5000, 100_000
 LEAST_ROWS = 100
 # With a long history, fewer rows are taken, so that their pasts have no more values than this.
-MAX_PAST_VALUES = 2 * 10**7
+MAX_GATHERED_VALUES = 2 * 10**7
 EVEN_SHARE = 0.25
 # Below this support, the estimates in docs/benchmarks/estimates.md were mostly far too high.
 LEAST_SUPPORT = 0.85
@@ -86,7 +86,7 @@ def estimate(
     scales.fit(data, scale_rewards=True)
 
     windows = Windows(data, card.history)
-    most_rows = min(MAX_ROWS, MAX_PAST_VALUES // max(1, MemoryLayout(card).past_size))
+    most_rows = min(MAX_ROWS, MAX_GATHERED_VALUES // max(1, MemoryLayout(card).past_size))
 
     def seen(rows: NDArray[np.int64], after: bool = False) -> tuple[Floats, Floats]:
         """These steps' observations and their pasts, or those `after` the steps."""

@@ -113,7 +113,7 @@ def _suspicions(
         )
     elif dataset.rewards.min() == dataset.rewards.max() and not card.dataset.terminals:
         yield "Every reward is the same and no episode terminates, so no action is better than another"
-    if not dataset.is_one_run and (fragments := int((~dataset.whole_episodes()).sum())):
+    if fragments := int((~dataset.whole_episodes()).sum()):
         yield f"{fragments} episodes are cut off early, and are left out of the returns"
     if card.dataset.transitions < FEW_TRANSITIONS:
         yield f"There are fewer than {FEW_TRANSITIONS:,} transitions, which is little to learn from"

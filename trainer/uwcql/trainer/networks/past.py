@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from uwcql.protos.memory import COUNTS, past_size
 from uwcql.trainer.data.dataset import ROUNDING, Dataset
-from uwcql.trainer.data.glitches import plausible_range
+from uwcql.trainer.data.windows import sound_ages
 
 # Normalised inputs are clamped to this size. No real one lies so far out, and it keeps every product finite.
 INPUT_LIMIT = 1e6
@@ -31,12 +31,12 @@ class PastFeatures(nn.Module):
 
     def fit(self, dataset: Dataset, fallback: Tensor) -> None:
         """Each column's change gets a deviation of 1. One that never changes is scaled by its entry of `fallback`."""
-        follows = dataset.stretches().ages()[1:] > 0
+        follows = sound_ages(dataset)[1:] > 0
         for columns, values in zip(
             self.change_scale.split(self._sizes), (dataset.observations, dataset.actions), strict=True
         ):
-            changes = np.diff(values.clip(*plausible_range(values)), axis=0)[follows]
-            deviation = np.sqrt(np.square(changes).mean(0, np.float64))
+            changes = np.diff(values, axis=0)[follows]
+            deviation = np.sqrt(np.square(changes, dtype=np.float64).sum(0) / max(1, len(changes)))
             columns.copy_(torch.from_numpy(np.where(deviation > ROUNDING * np.abs(values[0]), deviation, 0)))
         self.change_scale.copy_(torch.where(self.change_scale > 0, self.change_scale, fallback))
 
@@ -60,7 +60,8 @@ class PastFeatures(nn.Module):
         ]
         if self.history > 1:
             applied_changes = (applied[:, :-1] - applied[:, 1:]) / self.change_scale[sensors:]
-            parts.append(self._known(applied_changes, known_actions, self.lags[1:]))
+            # A move counts only with the observations behind it. Alone, the answer to a new setpoint would look wild.
+            parts.append(self._known(applied_changes, known_observations, self.lags[1:]))
         return torch.cat(parts, dim=1)
 
     @staticmethod

@@ -1,6 +1,6 @@
 """The settings that a user gives: typed ones, over those of a TOML file or of an earlier policy."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,17 +14,27 @@ from uwcql.trainer.settings.parsing import read_settings
 FORMAT_KEY = "format_version"
 
 
+Config = str | Path | Mapping[str, Any]
+
+
 def given_settings(
-    config: str | Path | Mapping[str, Any] | None, typed: dict[str, Any], source: Source | None = None
+    config: Config | Sequence[Config] | None, typed: dict[str, Any], source: Source | None = None
 ) -> dict[str, Any]:
-    """The settings of `config`, with those of `typed` that are not None over them.
+    """The settings of each `config` in turn, with those of `typed` that are not None over them.
 
     Only a `typed` environment may name a package to import, since `config` may be someone else's file.
     """
-    source = defaults.BUILTIN_DATASET if source is None else source
-    given = _stored_settings(Path(config), source) if isinstance(config, str | Path) else dict(config or {})
+    given, typed = dict[str, Any](), {name: value for name, value in typed.items() if value is not None}
+    for each in [config] if isinstance(config, str | Path | Mapping) else config or ():
+        if isinstance(each, Mapping):
+            given |= each
+        elif Path(each).suffix.lower() != ".onnx":
+            given |= read_settings(Path(each))
+        else:
+            given |= _policy_settings(Path(each), typed, defaults.BUILTIN_DATASET if source is None else source)
+            typed = typed | {"columns": given["columns"]}
     given.pop(FORMAT_KEY, None)  # so that a run's own config.toml can start another run
-    given |= {name: value for name, value in typed.items() if value is not None}
+    given |= typed
     if typed.get("env"):
         given["env"] = import_environment(typed["env"])
     if isinstance(sources := given.get("dataset"), list | tuple):
@@ -34,18 +44,17 @@ def given_settings(
     return given
 
 
-def _stored_settings(path: Path, source: Source) -> dict[str, Any]:
-    """Those of a TOML file or, from a policy file, its history and how to read `source` as its own data was read."""
-    if path.suffix.lower() != ".onnx":
-        return read_settings(path)
+def _policy_settings(path: Path, typed: Mapping[str, Any], source: Source) -> dict[str, Any]:
+    """A policy's algorithm and history, and how to read `source` as its data was, with `typed` columns over that."""
     card = verified_card(path.read_bytes(), path)
-    reading = policy_reading(source, card)
-    return {
-        "columns": reading.columns,
-        "reward": reading.reward,
-        "continuous": card.continuous,
-        "history": card.history,
-    }
+    reading = policy_reading(source, card, typed.get("columns"), typed.get("reward"))
+    settings = {"columns": reading.columns, "reward": reading.reward, "continuous": card.continuous}
+    recipe = (
+        {}
+        if typed.keys() & {"algo", "preset"}
+        else {"algo": card.training.algorithm, "preset": card.training.preset or None}
+    )
+    return {**settings, **recipe, "history": card.history}
 
 
 def _absolute(source: object) -> object:

@@ -14,7 +14,6 @@ from uwcql.protos.errors import UwcqlError
 from uwcql.support import defaults
 from uwcql.trainer.algorithms import PRESETS
 from uwcql.trainer.algorithms.recipes import ALGORITHMS, algorithms_that_read, parse_config, used_settings
-from uwcql.trainer.data.formula import Formula
 from uwcql.trainer.data.readers.lerobot import root_folder
 from uwcql.trainer.data.readers.minari_folder import DATASET_ID, data_folder
 from uwcql.trainer.data.sources import has_columns
@@ -95,8 +94,6 @@ def read_jobs(path: Path, out: Path, data: Path, env: str | None) -> list[Job]:
 def _run_settings(settings: dict[str, Any], source: str, seed: int) -> dict[str, Any]:
     config = parse_config({"threads": 1, **settings, "dataset": source, "seed": seed})
     given_references(config.references)  # raises if they are in the wrong order
-    if config.reward is not None:
-        Formula(config.reward)  # raises if it cannot be read
     if config.columns and not has_columns(source):  # a plan may mix tables with other datasets
         config = config.model_copy(update={"columns": None})
     return used_settings(config)

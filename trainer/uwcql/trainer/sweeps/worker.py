@@ -36,7 +36,9 @@ def _train_and_score(job: Job) -> None:
     env_id = import_environment(job.env) if job.env else job.settings.get("env")
     if run.exists():
         stored, asked = run.config(), parse_config(job.settings | {"env": env_id})
-        if name := next((name for name in changed_settings(stored, asked) if name not in HOUSEKEEPING), None):
+        changed = changed_settings(stored, asked)
+        changed += ["history"] * (asked.history == "auto" and run.card().training.history_was_given)
+        if name := next((name for name in changed if name not in HOUSEKEEPING), None):
             raise UwcqlError(
                 f"Its run was started with {name} = {getattr(stored, name)!r}, and the sweep now asks for "
                 f"{getattr(asked, name)!r}. Change it back, use a new variant or --out, or delete {run.path}."

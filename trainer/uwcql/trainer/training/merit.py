@@ -3,13 +3,12 @@
 import logging
 
 import numpy as np
-from numpy.typing import NDArray
 
+from uwcql.protos.tensors import Doubles
 from uwcql.trainer.data.dataset import Dataset
 
 logger = logging.getLogger(__name__)
 
-Doubles = NDArray[np.float64]
 
 # The weights must be as even as this many equal episodes, or as half of all, so that no fluke takes over.
 LEAST_EPISODES = 10

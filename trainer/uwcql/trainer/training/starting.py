@@ -2,7 +2,7 @@
 
 import glob
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from importlib.metadata import version
@@ -18,7 +18,6 @@ from uwcql.protos.errors import UwcqlError
 from uwcql.protos.policy_pb2 import ModelCard, TrainingSummary
 from uwcql.trainer.algorithms.recipes import ALGORITHMS, parse_config, validated
 from uwcql.trainer.data.dataset import Dataset
-from uwcql.trainer.data.history_choice import history_for
 from uwcql.trainer.data.holding_out import held_out_rows, held_out_steps, stretches_needed
 from uwcql.trainer.data.loading import IN_MEMORY, Source, describe, load, load_dataset
 from uwcql.trainer.data.policy_data import policy_reading
@@ -29,7 +28,8 @@ from uwcql.trainer.runs.folder import RunFolder
 from uwcql.trainer.runs.kept_data import KeptData
 from uwcql.trainer.settings.automatic import AUTOMATIC, resolve_hardware
 from uwcql.trainer.settings.config import TrainConfig
-from uwcql.trainer.settings.giving import given_settings
+from uwcql.trainer.settings.giving import Config, given_settings
+from uwcql.trainer.training.history_choice import history_for
 from uwcql.trainer.training.loop import TrainingLoop
 
 logger = logging.getLogger(__name__)
@@ -39,14 +39,14 @@ def train(
     dataset: Source | None = None,
     *,
     out: str | Path | None = None,
-    config: str | Path | Mapping[str, Any] | None = None,
+    config: Config | Sequence[Config] | None = None,
     resume: bool = False,
     **settings: Any,
 ) -> Path:
     """Train a policy and return its run folder. `settings` are fields of `TrainConfig`, and override `config`'s.
 
     `dataset` is anything that `load_dataset` reads, arrays and lists of several datasets among them.
-    `config` is a TOML file, a mapping, or a policy file, whose columns, reward formula and history are then used.
+    `config` is a TOML file, a mapping, a policy file to train like, or a list of these in which later ones win.
     With `resume`, go on from the last checkpoint of `out` or of the newest run.
     If `out` has no run yet, `dataset` starts one.
     """
@@ -91,11 +91,13 @@ def start_run(
     card.columns.update({role: "\n".join(names) for role, names in (config.columns or {}).items()})
     if "next_obs" in card.columns:  # by name, so that they stay paired with the observations in any table
         card.columns["next_obs"] = "\n".join(map(glob.escape, dataset.next_observation_names))
+    history_was_given = config.history != "auto"
     card.history = history_for(dataset, card.observation_names, config.history)
     config = resolve_hardware(config.model_copy(update={"history": card.history}))
     card.format_version = format_version(card)
     card.uwcql_version = version("uwcql")
     card.training.CopyFrom(TrainingSummary(algorithm=config.algo, preset=config.preset, seed=config.seed))
+    card.training.history_was_given = history_was_given
     card.training.held_out_stretches = stretches_needed(dataset, held_out_steps(dataset))
     held_out = held_out_rows(dataset, card.training)
     # With a simulator, the policy's own rollouts calibrate it, and it may learn from all the data.

@@ -44,7 +44,8 @@ def arranged(table: OrderedRows, clock: Clock | None, repairs: bool) -> Arrangem
     ends = rows.marked_ends()
     _check_flags(rows, ends)
     cuts |= rows.before_unplaced()
-    if rows.has("step") and (gaps := _step_gaps(rows, cuts, repairs) & ~cuts).any():
+    is_thinned = rows.has("episode", "next_obs")  # each row is a whole step of a known episode, whatever is missing
+    if rows.has("step") and (gaps := _step_gaps(rows, cuts, repairs) & ~cuts).any() and not is_thinned:
         cuts |= gaps
         notes.append(f"Cut at {counted(gaps.sum(), 'gap')} in {rows.name('step')}: after {rows.places(gaps)}")
     ends |= cuts

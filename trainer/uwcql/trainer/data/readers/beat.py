@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from uwcql.protos.tensors import Flags
-from uwcql.trainer.data.readers.cells import Doubles
+from uwcql.protos.tensors import Doubles, Flags
 
 # A stride is one period if it is within this share of one. The rest is for rounding.
 JITTER = 0.501

@@ -8,12 +8,11 @@ from collections.abc import Callable
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
 from uwcql.protos.errors import UwcqlError
+from uwcql.protos.tensors import Doubles
 from uwcql.trainer.data.readers.no_reading import texts_for_no_reading
 
-Doubles = NDArray[np.float64]
 # Turns a cell's index in its batch into words for an error, such as "line 12".
 Place = Callable[[int], str]
 

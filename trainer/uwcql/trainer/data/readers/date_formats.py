@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from uwcql.trainer.data.readers.cells import Doubles
+from uwcql.protos.tensors import Doubles
 
 MINUTE, HOUR, DAY = 60, 3600, 86_400
 # `strptime` puts a time with no date on the first day of 1900, and takes a year of two digits for one of four.

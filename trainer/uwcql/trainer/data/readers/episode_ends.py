@@ -52,7 +52,7 @@ class EpisodeEnds:
         notes: a sentence on each repair.
     """
 
-    def __init__(self, arrays: Mapping[str, Any], reading: Reading, has_clock: bool) -> None:
+    def __init__(self, arrays: Mapping[str, Any], reading: Reading, may_autoreset: bool) -> None:
         self._observations: Floats = arrays["observations"]
         self._successors: Floats | None = arrays.get("next_observations")
         self._distance = Ruler(self._observations)
@@ -72,7 +72,7 @@ class EpisodeEnds:
         elif reading.repairs:
             self._find_missed_ends(limit)
         if reading.repairs:
-            if not has_clock:  # a plant's first row after a gap may look like one
+            if may_autoreset:
                 self._find_autoreset_rows(arrays["rewards"])
             if limit:
                 self._drop_terminals_at(limit, arrays.get("timeouts"))
@@ -171,7 +171,7 @@ class EpisodeEnds:
         arriving, leaving = typical(distance(now[rows - 1], now[rows])), typical(distance(now[rows], now[rows + 1]))
         unpaid = (np.count_nonzero(rewards == 0) - len(suspects) + 1) / len(rewards)
         if rewards[0] and unpaid ** len(suspects) < 1e-3:  # too many zeros for chance
-            return 4 * leaving > arriving
+            return (1 if self._successors is None else 4) * leaving > arriving
         is_ordinary = ~self.ends
         is_ordinary[suspects] = False
         others = some(np.flatnonzero(is_ordinary))

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from uwcql.trainer.data.readers.cells import Doubles
+from uwcql.protos.tensors import Doubles
 from uwcql.trainer.data.readers.no_reading import has_no_reading
 
 

@@ -48,9 +48,12 @@ def check_layout(stored: Mapping[str, Any], step_axes: int = 1) -> None:
     check_size(stored["observations"].size + stored["actions"].size)
 
 
-def from_arrays(stored: Mapping[str, np.ndarray], name: str, reading: Reading, **details: Any) -> Log:
+def from_arrays(
+    stored: Mapping[str, np.ndarray], name: str, reading: Reading, is_placed: bool = False, **details: Any
+) -> Log:
     """Check the arrays, split them into episodes, and mark the steps that can be trained on.
 
+    `is_placed` says that ids, counts or a clock gave the rows their order and their episodes.
     `details` are further fields of the `Dataset`. The array `next_observations` may be changed in place.
     NaN and infinity both become NaN, which marks a hole. Every row is kept, in its order.
     """
@@ -62,7 +65,9 @@ def from_arrays(stored: Mapping[str, np.ndarray], name: str, reading: Reading, *
     arrays.setdefault("terminals", np.zeros(len(observations), bool))
     rewards = arrays.setdefault("rewards", np.zeros(len(observations), np.float32))
     doubts = check_in_order(arrays) if reading.repairs else []
-    found = EpisodeEnds(arrays, reading, has_clock=bool(details.get("period")))
+    # A real first step may earn nothing too, so only next observations can overrule what placed it.
+    may_autoreset = not details.get("period") and (not is_placed or "next_observations" in arrays)
+    found = EpisodeEnds(arrays, reading, may_autoreset)
     ends, terminals = found.ends, found.terminals
     last_rows = np.flatnonzero(ends)
     first_rows = np.concatenate([[0], last_rows[:-1] + 1])
@@ -96,7 +101,7 @@ def from_arrays(stored: Mapping[str, np.ndarray], name: str, reading: Reading, *
         has_rewards="rewards" in stored,
         **details,
     )
-    return Log(rows, usable, notes=(*doubts, *found.notes))
+    return Log(rows, usable, notes=(*(() if is_placed else doubts), *found.notes))
 
 
 def check_continuous(actions: np.ndarray) -> None:

@@ -11,7 +11,7 @@ from uwcql.trainer.data.log import Log
 from uwcql.trainer.data.readers import lerobot, minari_folder, tables
 from uwcql.trainer.data.readers.hdf5_files import read_hdf5
 from uwcql.trainer.data.readers.numpy_arrays import read_mapping, read_npz
-from uwcql.trainer.data.readers.recordings import recorded_files
+from uwcql.trainer.data.readers.recordings import is_recording, recorded_files
 from uwcql.trainer.data.reading import Reading
 
 
@@ -33,6 +33,8 @@ def read_format(place: Any, name_in_memory: str, reading: Reading) -> Log:
     if h5py.is_hdf5(place):
         return read_hdf5(place, reading)
     if place.suffix.lower() == ".npz":
+        if is_recording(place):
+            raise UwcqlError("it is a recorded episode, which has no rewards. It serves `uwcql calibrate`.")
         return read_npz(place, reading)
     if place.suffix.lower() in (".parquet", ".pq"):
         return tables.read_parquet(place, reading)

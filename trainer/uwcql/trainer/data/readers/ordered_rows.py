@@ -6,9 +6,9 @@ from typing import Self
 
 import numpy as np
 
-from uwcql.protos.tensors import Flags
+from uwcql.protos.tensors import Doubles, Flags
 from uwcql.trainer.data.columns import FLAGS, MEASURED
-from uwcql.trainer.data.readers.cells import Doubles, Place
+from uwcql.trainer.data.readers.cells import Place
 
 # The roles that say where a row belongs.
 MARKS = ("episode", "step", "time", *FLAGS)

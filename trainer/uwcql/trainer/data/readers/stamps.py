@@ -11,9 +11,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from uwcql.protos.errors import UwcqlError
+from uwcql.protos.tensors import Doubles
 from uwcql.trainer.data.columns import DATE_ORDERS, DATES
 from uwcql.trainer.data.readers.beat import usual_stride
-from uwcql.trainer.data.readers.cells import CellReader, Doubles, Place, is_number, plain
+from uwcql.trainer.data.readers.cells import CellReader, Place, is_number, plain
 from uwcql.trainer.data.readers.date_formats import DAY, DateFormat, format_of
 from uwcql.trainer.data.readers.no_reading import has_no_reading, means_no_reading
 
@@ -32,6 +33,7 @@ class Clock:
     Attributes:
         resolution: 0 for plain numbers. Else the times are seconds, and this is that of the finest field written.
         zone: "UTC" for dates that had a zone, "" for others, and None if the times cannot be shown as dates.
+        origin: what was taken off numbers that have too many digits for float64.
     """
 
     name: str
@@ -39,6 +41,7 @@ class Clock:
     resolution: int = 0
     zone: str | None = None
     notes: tuple[str, ...] = ()
+    origin: int = 0
 
     def date(self, row: int) -> str:
         if self.zone is None or np.isnan(self.times[row]):
@@ -99,7 +102,7 @@ class ClockReader:
             times, note = _settled(readings, name, place)
             notes.append(note)
         if not formats:
-            return Clock(name, times)
+            return Clock(name, times, origin=self._origin or 0)
         has_date = any(each.has_date for each in formats)
         if not has_date and np.fmax.reduce(times) <= DAY and any(each.pattern for each in formats):  # times of day
             known = ~np.isnan(times)

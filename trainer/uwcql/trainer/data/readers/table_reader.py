@@ -84,14 +84,17 @@ class TableReader:
             arrays if ends is None else arrays | {"timeouts": ends},
             name,
             reading,
+            is_placed=ends is not None and any(map(rows.has, ("episode", "step", "time"))),
             observation_names=self._names["obs"],
             action_names=self._names["action"],
             next_observation_names=self._names.get("next_obs", ()),
             period=period,
-            is_one_run=rows.is_one_run(),
         )
+        is_one_run = ends is not None and rows.is_one_run() and len(log.rows.episode_lengths) == ends.sum()
         return replace(
             log,
+            rows=replace(log.rows, is_one_run=bool(is_one_run)),
+            first_time=clock.origin + float(np.nanmin(clock.times)) if clock else None,
             reward_name=self._names.get("reward", [log.reward_name])[0],
             notes=(*self._notes, *self._totals.notes(), *notes, *log.notes),
             place=rows.place,

@@ -3,10 +3,9 @@
 import numpy as np
 
 from uwcql.protos.errors import UwcqlError
-from uwcql.protos.tensors import Flags
+from uwcql.protos.tensors import Doubles, Flags
 from uwcql.trainer.data.cleaning import MOST_LOST_SHARE
 from uwcql.trainer.data.readers.beat import JITTER, Beat, find_beat, usual_stride
-from uwcql.trainer.data.readers.cells import Doubles
 from uwcql.trainer.data.readers.date_formats import HOUR
 from uwcql.trainer.data.readers.ordered_rows import OrderedRows
 from uwcql.trainer.data.readers.stamps import Clock

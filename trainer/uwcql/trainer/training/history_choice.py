@@ -9,16 +9,19 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from uwcql.protos.errors import UwcqlError
+from uwcql.protos.tensors import Doubles, Flags
 from uwcql.trainer.data.dataset import Dataset
-from uwcql.trainer.data.windows import median_moves
+from uwcql.trainer.data.windows import median_moves, sound_ages
 from uwcql.trainer.data.wording import counted
+from uwcql.trainer.dynamics.fitting import fit_correction
+from uwcql.trainer.hardware.cpu import using_threads
 
 logger = logging.getLogger(__name__)
 
-Doubles = NDArray[np.float64]
 
 # The time to fit the detector grows with the cube of this.
 MAX_PAST_VALUES = 4096
@@ -27,6 +30,7 @@ LEAST_ROWS, MAX_ROWS = 500, 16_000
 RANDOM_FEATURES, MAX_PAST_FEATURES, ROWS_A_FEATURE = 256, 600, 8
 # The log is cut into this many stretches, and each fourth one judges the fits.
 STRETCHES = 40
+NETWORK_STEPS = 300
 RIDGE = 1e-5
 # A column's error is this quantile of its sizes, so that impacts and an operator's moves do not count.
 TYPICAL = 0.75
@@ -74,13 +78,13 @@ def history_for(dataset: Dataset, observation_names: Sequence[str], asked: int |
 
 
 def choose_history(dataset: Dataset, observation_names: Sequence[str]) -> HistoryChoice:
-    ages = dataset.stretches().ages()
+    ages = sound_ages(dataset)
     step_size = dataset.observations.shape[1] + dataset.actions.shape[1]
     windows = [steps for steps in WINDOWS if _can_judge(steps, ages, step_size)]
     if not windows:
         return HistoryChoice(0, "the data has too few steps in a row, for its width, to show whether a past helps")
     rng = np.random.default_rng(0)
-    rows = np.flatnonzero(ages >= windows[-1])
+    rows = np.flatnonzero(ages > windows[-1]) - 1  # the next step is sound too
     rows = np.sort(rng.choice(rows, min(len(rows), MAX_ROWS), replace=False))
     judges = np.arange(len(rows)) * STRETCHES // len(rows) % 4 == 1
 
@@ -90,16 +94,22 @@ def choose_history(dataset: Dataset, observation_names: Sequence[str]) -> Histor
     observations, actions = _standardized(seen[rows]), _standardized(applied[rows])
     changes = _standardized(dataset.next_observations[rows] - seen[rows])
     widths = [steps * step_size for steps in (0, *windows)]
-    of_actions = _errors(_features(observations, rng), past, actions, widths, judges)
-    of_sensors = _errors(_features(np.c_[observations, actions], rng), past, changes, widths, judges)
-
     moves = np.abs(applied[rows] - applied[rows - 1])[judges] / _deviations(applied[rows])
     notches = median_moves(moves)
-    to_beat = np.maximum(np.quantile(moves, TYPICAL, axis=0), notches * (notches < SMALL_MOVE))
-    is_steered = GAIN_OVER_HOLDING * of_actions.min(0) < to_beat
-    of_actions[:, ~is_steered] = of_actions[0, ~is_steered]
+    when_held = np.maximum(np.quantile(moves, TYPICAL, axis=0), notches * (notches < SMALL_MOVE))
 
-    groups = [np.hypot(errors, NEGLIGIBLE) for errors in (of_actions, of_sensors)]
+    def errors_of(present: Doubles, targets: Doubles, to_beat: Doubles | float) -> Doubles:
+        """As (windows, columns). A column whose best error is not well below `to_beat` gains nothing."""
+
+        def fitted_on(features: Doubles) -> Doubles:
+            errors = _errors(features, past, targets, widths, judges)
+            return np.hypot(np.where(GAIN_OVER_HOLDING * errors.min(0) < to_beat, errors, errors[0]), NEGLIGIBLE)
+
+        errors = fitted_on(features := _features(present, rng))
+        # A past also stands in for any curve that the features miss, so a network gets a chance to fit those.
+        return fitted_on(np.c_[features, _learned(present, targets, ~judges)]) if _is_helped(errors) else errors
+
+    groups = [errors_of(observations, actions, when_held), errors_of(np.c_[observations, actions], changes, np.inf)]
     if not any(map(_is_helped, groups)):
         return HistoryChoice(0, "past steps add little to a prediction of the actions or the sensors")
     errors = np.hstack(groups)
@@ -112,7 +122,7 @@ def choose_history(dataset: Dataset, observation_names: Sequence[str]) -> Histor
 
 def _can_judge(window: int, ages: NDArray[np.int64], step_size: int) -> bool:
     """Whether most steps have so long a past, and there are enough of those to fit its features."""
-    rows, features = int(np.count_nonzero(ages >= window)), window * step_size
+    rows, features = int(np.count_nonzero(ages > window)), window * step_size
     return features <= MAX_PAST_FEATURES and rows >= max(len(ages) / 2, LEAST_ROWS, ROWS_A_FEATURE * features)
 
 
@@ -128,13 +138,23 @@ def _is_helped(errors: Doubles) -> bool:
 
 
 def _features(present: Doubles, rng: np.random.Generator) -> Doubles:
-    """A constant, the inputs, and a layer of random units. Without those, a past would stand in for every curve."""
+    """A constant, the inputs, and a layer of random units."""
     count = min(RANDOM_FEATURES, len(present) // (2 * ROWS_A_FEATURE))
     weights = rng.normal(0, present.shape[1] ** -0.5, (present.shape[1], count))
     return np.column_stack([np.ones(len(present)), present, (present @ weights + rng.normal(size=count)).clip(min=0)])
 
 
-def _errors(present: Doubles, past: Doubles, targets: Doubles, widths: list[int], judges: NDArray[np.bool_]) -> Doubles:
+def _learned(present: Doubles, targets: Doubles, fitted: Flags) -> Doubles:
+    """What a small network predicts for each row, after learning from the `fitted` ones."""
+    inputs, wanted = (torch.from_numpy(part).float() for part in (present, targets))
+    rows = torch.from_numpy(fitted)
+    with using_threads(1):
+        network = fit_correction(inputs[rows], torch.eye(inputs.shape[1]), wanted[rows], NETWORK_STEPS, seed=0)
+    predicted: Doubles = (wanted - network(inputs, wanted).errors).detach().double().numpy()
+    return predicted
+
+
+def _errors(present: Doubles, past: Doubles, targets: Doubles, widths: list[int], judges: Flags) -> Doubles:
     """The typical error on the `judges` rows, as (widths, columns), of fits that see so many columns of `past`."""
     fitted, unseen = (np.hstack([present[rows], past[rows]]) for rows in (~judges, judges))
     products = fitted.T @ fitted + RIDGE * len(fitted) * np.eye(fitted.shape[1])
