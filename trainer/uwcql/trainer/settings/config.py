@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidatorFunctionWrapHandler, field_validator
 
+from uwcql.protos.errors import UwcqlError
 from uwcql.support import defaults
 from uwcql.trainer.data.columns import checked_columns
 from uwcql.trainer.data.formula import Formula
@@ -100,7 +101,18 @@ class TrainConfig(BaseModel):
     @field_validator("reward")
     @classmethod
     def _is_a_formula(cls, text: str | None) -> str | None:
-        return None if text is None else Formula(text).text
+        try:
+            return None if text is None else Formula(text).text
+        except UwcqlError as error:
+            raise ValueError(str(error).removesuffix(".")) from None
+
+    @field_validator("dataset", mode="wrap")
+    @classmethod
+    def _one_or_several(cls, given: object, check: ValidatorFunctionWrapHandler) -> object:
+        try:
+            return check(given)
+        except ValidationError:
+            raise ValueError("It is a path or an id, or a list of those") from None
 
     @field_validator("history", mode="wrap")
     @classmethod
