@@ -60,3 +60,18 @@ def test_a_cloning_run_exports_the_same_novelty():
     step = LocalPolicy(export(shutil.copytree(ROOT / "tests/stored/version-1-cloned/run", "cloned"))).act(ROWS)
     assert_allclose(step.action, [[50.9332], [49.7095], [46.2821]], rtol=1e-4)
     assert_allclose(step.novelty, [0.55801, 0.52884, 1.47798], rtol=1e-3)
+
+
+@pytest.mark.parametrize(("source", "tolerance"), [("policy.onnx", 1e-3), ("finished", 1e-3), ("stopped", 0.1)])
+def test_a_policy_with_a_history_takes_over_as_it_did(source, tolerance):
+    folder = shutil.copytree(ROOT / "tests/stored/version-2", Path("second"))
+    if source == "stopped":
+        train(folder / "oven.csv", out=folder / source, resume=True)
+    episode = LocalPolicy(
+        folder / source if source == "policy.onnx" else export(folder / source, "again.onnx")
+    ).episode()
+    steps = [
+        episode.act([199.5, 200], applied_action=[52]),
+        *map(episode.act, ([199.6, 200], [199.8, 200], [199.9, 200])),
+    ]
+    assert_allclose([step.action[0] for step in steps], [52.0746, 51.9303, 51.5464, 51.2307], atol=tolerance)

@@ -136,6 +136,8 @@ def test_files_run_on_the_oldest_onnxruntime_that_the_manual_names():
         export(shutil.copytree(stored / "finished", "finished")),  # export writes in a run
         export(stored / "finished", actor_only=True),
         calibrate(stored / "policy.onnx", stored / "recording", "mended.onnx"),
+        ROOT / "tests/stored/version-2/policy.onnx",
+        export(ROOT / "tests/stored/version-2/finished", "with-history.onnx", actor_only=True),
     ):
         run("old/bin/python", "-I", ROOT / "tests/other_runtime.py", path, "answers.npz")
         with np.load("answers.npz") as old:
