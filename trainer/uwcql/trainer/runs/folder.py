@@ -28,8 +28,7 @@ from uwcql.trainer.algorithms.recipes import ALGORITHMS, parse_config, used_sett
 from uwcql.trainer.runs.kept_data import KeptData
 from uwcql.trainer.runs.last_trained import is_of_a_sweep, last_trained, note_trained
 from uwcql.trainer.settings.config import TrainConfig
-from uwcql.trainer.settings.giving import FORMAT_KEY
-from uwcql.trainer.settings.parsing import read_settings
+from uwcql.trainer.settings.parsing import FORMAT_KEY, read_settings
 
 logger = logging.getLogger(__name__)
 

@@ -9,10 +9,7 @@ from uwcql.protos.policy_file import verified_card
 from uwcql.support import defaults
 from uwcql.trainer.data.policy_data import policy_reading
 from uwcql.trainer.data.sources import Source
-from uwcql.trainer.settings.parsing import read_settings
-
-FORMAT_KEY = "format_version"
-
+from uwcql.trainer.settings.parsing import FORMAT_KEY, read_settings
 
 Config = str | Path | Mapping[str, Any]
 

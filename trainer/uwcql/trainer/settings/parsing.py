@@ -11,6 +11,8 @@ from pydantic import BaseModel, ValidationError
 from uwcql.protos.errors import UwcqlError
 
 MAX_CONFIG_BYTES = 2**16
+# A run's own settings file has its format's version under this name.
+FORMAT_KEY = "format_version"
 
 Fields = TypeVar("Fields", bound=BaseModel)
 
