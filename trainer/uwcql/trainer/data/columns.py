@@ -11,6 +11,8 @@ from uwcql.protos.errors import UwcqlError
 
 # The columns that a user gives for each role, as names or as patterns with `*`.
 Columns = Mapping[str, str | Sequence[str]]
+# The same, once `checked_columns` has made a list of each.
+Given = Mapping[str, list[str]]
 
 USUAL_NAMES = {
     "obs": ["obs", "obs_*"],

@@ -65,7 +65,7 @@ class Dataset:
         is_last[:-1] |= (self.next_observations[:-1] != self.observations[1:]).any(axis=1)  # thinned or shuffled logs
         if self.before_holes is not None:  # a plant at rest looks the same on both sides of a hole
             is_last |= self.before_holes
-        return Episodes(np.diff(np.flatnonzero(is_last), prepend=-1))
+        return Episodes.ending_at(is_last)
 
     def named_actions(self) -> Sequence[str]:
         return self.action_names or default_action_names(self.actions.shape[1])

@@ -20,6 +20,11 @@ class Episodes:
         self.starts: Integers = self.ends - lengths
         self.last_rows: Integers = self.ends - 1
 
+    @classmethod
+    def ending_at(cls, is_last: Flags) -> "Episodes":
+        """From a flag on each episode's last row. Rows after the last flag belong to none."""
+        return cls(np.diff(np.flatnonzero(is_last), prepend=-1))
+
     def per_step(self, values: NDArray[Value]) -> NDArray[Value]:
         """From a value for each episode to a value for each of its steps."""
         return values.repeat(self.lengths)

@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 from uwcql.protos.errors import UwcqlError
 from uwcql.protos.tensors import Flags, Floats
 from uwcql.trainer.data.columns import matching
+from uwcql.trainer.data.episodes import Integers
 from uwcql.trainer.data.log import Log
 from uwcql.trainer.data.reductions import by_column
 from uwcql.trainer.data.sentinels import action_sentinels, reward_sentinels, sentinels_by_column
 from uwcql.trainer.data.wording import counted
 
-Rows = NDArray[np.int64]
 _NO_ROWS, _NO_SENTINELS = np.empty(0, np.int64), np.empty(0, np.float32)
 # Shared among the columns, though each gets at least one.
 _PLACES_LISTED = 4
@@ -32,11 +32,11 @@ class Column:
     start: "Column | None" = None  # of a next observation: the same sensor as the step starts
 
     @cached_property
-    def hole_rows(self) -> Rows:
+    def hole_rows(self) -> Integers:
         return np.flatnonzero(np.isnan(self.values)) if self.has_holes else _NO_ROWS
 
     @cached_property
-    def sentinel_rows(self) -> Rows:
+    def sentinel_rows(self) -> Integers:
         if not self.sentinels.size:
             return _NO_ROWS
         return np.flatnonzero(np.isin(self.values.astype(np.float32, copy=False), self.sentinels))
@@ -49,7 +49,7 @@ class Column:
         values[self.sentinel_rows] = np.nan
         return values
 
-    def own(self, rows: Rows) -> Rows:
+    def own(self, rows: Integers) -> Integers:
         """Those of `rows` whose reading is no repeat. Most come twice: as one step's end, and as the next's start."""
         if self.start is None:
             return rows
@@ -90,7 +90,7 @@ def columns_of(log: Log, reward_inputs: Mapping[str, NDArray[np.floating]], trus
     return columns
 
 
-def flags_of(rows: Sequence[Rows], length: int) -> Flags:
+def flags_of(rows: Sequence[Integers], length: int) -> Flags:
     flags = np.zeros(length, bool)
     for some in rows:
         flags[some] = True
@@ -105,7 +105,7 @@ def hole_findings(columns: Sequence[Column], place: Callable[[int], str]) -> lis
     return [f"{name} has {len(rows):,} ({_places(rows, place, most)})" for name, rows in found]
 
 
-def _places(rows: Rows, place: Callable[[int], str], most: int) -> str:
+def _places(rows: Integers, place: Callable[[int], str], most: int) -> str:
     """The first `most` runs of consecutive rows."""
     breaks = np.flatnonzero(np.diff(rows) > 1)
     firsts, lasts = rows[np.r_[0, breaks + 1][:most]], rows[np.r_[breaks, -1][:most]]

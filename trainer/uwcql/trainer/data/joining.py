@@ -41,7 +41,6 @@ def joined(logs: dict[str, Log], formula: Formula | None, env_id: str | None) ->
         name=parts[0].name + f"-and-{len(parts) - 1}-more" * (len(parts) > 1),
         **arrays,
         **_shared_environment(logs, env_id),
-        before_holes=_before_holes(parts),
         period=_shared_period(logs),
         is_one_run=_are_one_run([*logs.values()]),
         has_rewards=all(part.has_rewards for part in parts),
@@ -183,14 +182,6 @@ def _shared_period(logs: Mapping[str, Log]) -> float:
                 "A policy suits one period, so resample one of them."
             )
     return period
-
-
-def _before_holes(parts: Sequence[Dataset]) -> np.ndarray | None:
-    if all(part.before_holes is None for part in parts):
-        return None
-    return np.concatenate(
-        [np.zeros_like(part.terminals) if part.before_holes is None else part.before_holes for part in parts]
-    )
 
 
 def _place_among(places: Mapping[str, Callable[[int], str]], starts: Sequence[int]) -> Callable[[int], str]:

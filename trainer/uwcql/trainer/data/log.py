@@ -46,7 +46,6 @@ class Log:
             rows,
             **{name: getattr(rows, name).compress(self.usable, axis=0) for name in STEP_ARRAYS},
             episode_lengths=rows.episodes.counts(self.usable),
-            before_holes=None if rows.before_holes is None else rows.before_holes[self.usable],
         )
 
     def without_rewards(self) -> "Log":

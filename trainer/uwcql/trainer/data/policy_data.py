@@ -1,21 +1,18 @@
 """Reading data as a policy's own data was read."""
 
 import glob
-from collections.abc import Mapping
 from dataclasses import replace
 
 from uwcql.protos.card import default_action_names
 from uwcql.protos.errors import UwcqlError
 from uwcql.protos.policy_pb2 import ModelCard
-from uwcql.trainer.data.columns import TRUSTED, Columns, checked_columns, matching, positions_of
+from uwcql.trainer.data.columns import TRUSTED, Columns, Given, checked_columns, matching, positions_of
 from uwcql.trainer.data.dataset import Dataset
 from uwcql.trainer.data.formula import Formula
 from uwcql.trainer.data.joining import periods_agree, reordered
 from uwcql.trainer.data.log import Log
 from uwcql.trainer.data.reading import Reading
 from uwcql.trainer.data.sources import Source, has_columns, listed
-
-Given = Mapping[str, list[str]]
 
 
 def policy_reading(

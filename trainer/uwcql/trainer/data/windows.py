@@ -62,7 +62,7 @@ def sound_ages(dataset: Dataset) -> NDArray[np.int64]:
     is_last = ((dataset.observations < low) | (dataset.observations > high)).any(axis=1)
     is_last |= np.roll(is_last, -1)
     is_last[dataset.stretches().last_rows] = True
-    return Episodes(np.diff(np.flatnonzero(is_last), prepend=-1)).ages()
+    return Episodes.ending_at(is_last).ages()
 
 
 class Windows:

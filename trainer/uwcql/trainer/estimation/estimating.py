@@ -105,15 +105,17 @@ def estimate(
         return scales.normalize_actions(torch.from_numpy(judged.model.actions_after(observations, pasts)))
 
     rows = _draw_rows(data, stretches[0], discount, most_rows, rng)
+    following = seen(rows, after=True)
     transitions = Transitions(
         observations=states(*seen(rows)),
         actions=logged_actions(rows),
         rewards=torch.from_numpy(data.rewards[rows]) / scales.reward_scale,
-        next_observations=states(*seen(rows, after=True)),
-        next_actions=own_actions(*seen(rows, after=True)),
+        next_observations=states(*following),
+        next_actions=own_actions(*following),
         goes_on=torch.from_numpy(~data.terminals[rows]).float(),
         episodes=torch.from_numpy(stretches[0].searchsorted(rows, "right")),
     )
+    del following
     keep_freed_memory()
     with using_threads(1):
         fitted = FittedQ(transitions, discount, horizon, steps, generator)

@@ -91,13 +91,12 @@ def start_run(
     card.columns.update({role: "\n".join(names) for role, names in (config.columns or {}).items()})
     if "next_obs" in card.columns:  # by name, so that they stay paired with the observations in any table
         card.columns["next_obs"] = "\n".join(map(glob.escape, dataset.next_observation_names))
-    history_was_given = config.history != "auto"
+    card.training.CopyFrom(TrainingSummary(algorithm=config.algo, preset=config.preset, seed=config.seed))
+    card.training.history_was_given = config.history != "auto"
     card.history = history_for(dataset, card.observation_names, config.history)
     config = resolve_hardware(config.model_copy(update={"history": card.history}))
     card.format_version = format_version(card)
     card.uwcql_version = version("uwcql")
-    card.training.CopyFrom(TrainingSummary(algorithm=config.algo, preset=config.preset, seed=config.seed))
-    card.training.history_was_given = history_was_given
     card.training.held_out_stretches = stretches_needed(dataset, held_out_steps(dataset))
     held_out = held_out_rows(dataset, card.training)
     # With a simulator, the policy's own rollouts calibrate it, and it may learn from all the data.

@@ -8,10 +8,8 @@ from itertools import compress
 from typing import NamedTuple
 
 from uwcql.protos.errors import UwcqlError
-from uwcql.trainer.data.columns import MEASURED, REQUIRED, USUAL_NAMES, matching
+from uwcql.trainer.data.columns import MEASURED, REQUIRED, USUAL_NAMES, Given, matching
 from uwcql.trainer.data.readers.cells import is_number
-
-Given = Mapping[str, list[str]]
 
 
 class Dialect(NamedTuple):

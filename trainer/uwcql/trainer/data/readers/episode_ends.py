@@ -8,7 +8,7 @@ import gymnasium as gym
 import numpy as np
 
 from uwcql.protos.tensors import Flags, Floats
-from uwcql.trainer.data.episodes import Integers
+from uwcql.trainer.data.episodes import Episodes, Integers
 from uwcql.trainer.data.readers.ruler import SAME, Ruler, some, typical
 from uwcql.trainer.data.reading import Reading
 from uwcql.trainer.data.wording import counted
@@ -25,8 +25,8 @@ _GLITCH = 10
 
 def since_last(ends: Flags, rows: Integers) -> Integers:
     """For each of `rows`, which all end an episode, that episode's length."""
-    last_rows = np.flatnonzero(ends)
-    return np.diff(last_rows, prepend=-1)[np.searchsorted(last_rows, rows)]
+    episodes = Episodes.ending_at(ends)
+    return episodes.lengths[np.searchsorted(episodes.last_rows, rows)]
 
 
 def at_limit(terminals: Flags, ends: Flags, limit: int) -> Integers:
@@ -35,11 +35,11 @@ def at_limit(terminals: Flags, ends: Flags, limit: int) -> Integers:
     A fall or a goal may come on the last step too. But then some episodes get through that step, or as many end just
     before it.
     """
-    last_rows = np.flatnonzero(ends)
-    lengths, fell = np.diff(last_rows, prepend=-1), terminals[last_rows]
+    episodes = Episodes.ending_at(ends)
+    lengths, fell = episodes.lengths, terminals[episodes.last_rows]
     full, nearly_full = lengths == limit, fell & (lengths < limit) & (lengths >= 0.9 * limit - 1)
     piled_up = fell[full].all() and full.sum() > nearly_full.sum() and lengths.max() <= limit
-    return last_rows[full] if piled_up else _NO_ROWS
+    return episodes.last_rows[full] if piled_up else _NO_ROWS
 
 
 class EpisodeEnds:
@@ -147,7 +147,7 @@ class EpisodeEnds:
         ends = self.ends.copy()
         ends[jumps] = True
         lengths = since_last(ends, jumps)
-        odd = int(np.count_nonzero(lengths != since_last(ends, np.flatnonzero(ends)).max()))
+        odd = int(np.count_nonzero(lengths != Episodes.ending_at(ends).lengths.max()))
         return not self._flagged[:-1].any() or odd <= min(1, len(jumps) - 1)  # a file may start in mid-episode
 
     def _find_autoreset_rows(self, rewards: Floats) -> None:

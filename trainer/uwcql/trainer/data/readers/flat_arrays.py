@@ -9,6 +9,7 @@ import numpy as np
 from uwcql.protos.errors import UwcqlError
 from uwcql.protos.tensors import Flags, Floats, as_floats
 from uwcql.trainer.data.dataset import ROUNDING, Dataset, check_size
+from uwcql.trainer.data.episodes import Episodes
 from uwcql.trainer.data.log import Log
 from uwcql.trainer.data.readers.episode_ends import EpisodeEnds
 from uwcql.trainer.data.readers.interleaving import check_in_order
@@ -69,8 +70,8 @@ def from_arrays(
     may_autoreset = not details.get("period") and (not is_placed or "next_observations" in arrays)
     found = EpisodeEnds(arrays, reading, may_autoreset)
     ends, terminals = found.ends, found.terminals
-    last_rows = np.flatnonzero(ends)
-    first_rows = np.concatenate([[0], last_rows[:-1] + 1])
+    episodes = Episodes.ending_at(ends)
+    last_rows = episodes.last_rows
     following_rows = np.minimum(last_rows + 1, len(ends) - 1)
 
     # A step at a time limit is usable only if the file has its real successor. A terminal step needs none.
@@ -96,8 +97,8 @@ def from_arrays(
         rewards=rewards,
         next_observations=next_observations,
         terminals=terminals,
-        episode_lengths=last_rows + 1 - first_rows,
-        episode_returns=np.add.reduceat(np.nan_to_num(rewards), first_rows, dtype=np.float64),
+        episode_lengths=episodes.lengths,
+        episode_returns=episodes.sums(np.nan_to_num(rewards)),
         has_rewards="rewards" in stored,
         **details,
     )

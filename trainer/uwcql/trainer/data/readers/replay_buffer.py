@@ -117,7 +117,7 @@ class _Buffer:
             return True
         if tail.sum() == 1 and ends[tail].all():
             return True
-        lengths = np.diff(np.flatnonzero(ends & ~tail), prepend=-1)
+        lengths = Episodes.ending_at(ends & ~tail).lengths
         if len(lengths) > 1 and self._lanes().counts(tail).max() > lengths.max():
             return False
         if (~written & ~tail).any():
@@ -172,7 +172,7 @@ class _Buffer:
                 yield start, start + int(jumps[0]) + 1, end
 
     def _lanes(self) -> Episodes:
-        return Episodes(np.diff(np.flatnonzero(self.arrays[CUTS]), prepend=-1))
+        return Episodes.ending_at(self.arrays[CUTS])
 
     def _ends(self) -> Flags:
         flags = [self.arrays[name] for name in _ENDS if name in self.arrays]
