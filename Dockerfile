@@ -1,10 +1,10 @@
 # The server alone: no torch and no MuJoCo. docs/deployment.md shows how to run it.
-FROM python:3.11-slim AS build
+FROM python:3.14-slim AS build
 COPY . /src
 RUN python -m venv /opt/uwcql
 RUN /opt/uwcql/bin/pip install --no-cache-dir --constraint /src/constraints.txt /src
 
-FROM python:3.11-slim
+FROM python:3.14-slim
 COPY --from=build /opt/uwcql /opt/uwcql
 ENV PATH=/opt/uwcql/bin:$PATH
 ENV ORT_DISABLE_TELEMETRY=1

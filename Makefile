@@ -1,5 +1,7 @@
 # Each target first builds the pinned environment that it needs, in .venv.
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
+# MLServer and Triton's Python package do not run on it.
+SERVING_PEERS_PYTHON ?= python3.11
 VENV ?= .venv
 POLICY ?= policy.onnx
 BIN := $(VENV)/bin
@@ -26,7 +28,6 @@ lint: $(READY)
 install: $(READY)
 
 $(READY): pyproject.toml constraints.txt
-	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("uwcql needs Python 3.11 or newer: make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
 	touch $@
@@ -52,7 +53,7 @@ benchmark: $(READY) .venv-peers/.installed
 .venv-mlserver/.installed: PEER = mlserver==1.7.1 'uvloop<0.22'
 .venv-triton/.installed: PEER = nvidia-pytriton==0.7.0
 .venv-mlserver/.installed .venv-triton/.installed: constraints.txt
-	$(PYTHON) -m venv $(@D)
+	$(SERVING_PEERS_PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet --upgrade pip  # older ones cannot resolve MLServer
 	$(@D)/bin/python -m pip install --quiet $(PEER) $$(grep '^onnxruntime==' constraints.txt)
 	touch $@

@@ -41,7 +41,9 @@ def measure(folder, dataset, settings):
         result = asdict(estimate(path, dataset)) | {"seconds": time.perf_counter() - started}
         policy, weights = LocalPolicy(path), result["discount"] ** np.arange(result["horizon"])
         episodes = list(roll_out(policy.card.environment, SEEDS, lambda rows, _: policy.act(rows).action))
-        result["true_value"] = np.mean([sum(map(np.multiply, episode.rewards, weights)) for episode in episodes])
+        result["true_value"] = np.mean(
+            [sum(map(np.multiply, episode.rewards, weights, strict=False)) for episode in episodes]
+        )
         result["true_return"] = np.mean([episode.total_reward for episode in episodes])
         result_file.write_text(json.dumps(result))
     return json.loads(result_file.read_text())

@@ -11,7 +11,6 @@ import pytest
 import tomli_w
 import torch
 from helpers import QUICK, wait_for
-from torch.torch_version import TorchVersion
 
 from uwcql.protos.errors import UwcqlError
 from uwcql.trainer import sweep, train
@@ -73,15 +72,13 @@ def test_a_gpus_run_does_not_resume_where_torch_cannot_run_it(install_gpus, poin
         train(out="run", resume=True)
 
 
-@pytest.mark.parametrize(("version", "calls"), [("2.13.0+cu130", 1), ("2.14.0", 0), ("2.14.1+cu130", 0), ("3.0.0", 0)])
-def test_only_a_torch_that_needs_it_is_told_of_the_generator(monkeypatch, version, calls):
+def test_an_update_is_captured_once_after_warming_up_and_then_replayed(monkeypatch):
     cuda = MagicMock()
     monkeypatch.setattr(torch, "cuda", cuda)
-    monkeypatch.setattr(torch, "__version__", TorchVersion(version))
-    update = GraphedUpdate(str, torch.Generator())
+    update = GraphedUpdate(str)
     for _ in range(WARM_UP_CALLS + 2):
         update("kind")
-    assert (cuda.CUDAGraph().register_generator_state.call_count, cuda.CUDAGraph().replay.call_count) == (calls, 2)
+    assert (cuda.graph.call_count, cuda.CUDAGraph().replay.call_count) == (1, 2)
 
 
 @pytest.fixture

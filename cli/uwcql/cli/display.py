@@ -1,7 +1,5 @@
 """Results as text for a terminal."""
 
-from __future__ import annotations
-
 import shlex
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any

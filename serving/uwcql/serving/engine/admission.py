@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import Executor
-from typing import TypeVar
 
 from uwcql.protos import limits
 from uwcql.protos.errors import SHUTTING_DOWN, PolicyError
@@ -11,8 +10,6 @@ from uwcql.protos.errors import SHUTTING_DOWN, PolicyError
 # Up to this many rows are decided on the event loop, where they take a millisecond at most and
 # need no hand-off between threads. Larger requests go to a worker, so that they stall no one.
 INLINE_ROWS = 32
-
-Result = TypeVar("Result")
 
 
 class Admission:
@@ -41,7 +38,7 @@ class Admission:
             raise PolicyError(f"The server has its limit of {limits.MAX_SERVER_LANES} lanes.", "RESOURCE_EXHAUSTED")
         self._open_lanes += change
 
-    async def run(self, rows: int, work: Callable[[], Result]) -> Result:
+    async def run[Result](self, rows: int, work: Callable[[], Result]) -> Result:
         """Do the `work` of a request: at once if it has few `rows`, and otherwise on a worker thread.
 
         A large request counts towards the limit until its work is done, even if its client leaves first.

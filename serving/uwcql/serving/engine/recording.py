@@ -61,7 +61,7 @@ class Recorder:
         self._writer = threading.Thread(target=self._write_until_closed, name="uwcql-recorder", daemon=True)
         self._writer.start()
 
-    def start(self) -> "Recording":
+    def start(self) -> Recording:
         """Begin a lane's recording. The more are open, the fewer steps each may hold before it is saved."""
         self.open_recordings += 1
         room = MAX_WAITING_BYTES // (self.open_recordings * self.layout.step_bytes)

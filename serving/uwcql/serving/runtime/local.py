@@ -47,7 +47,7 @@ class LocalPolicy:
         step = self.model.decide(*self.model.checked(given, proposed_actions))
         return step if given.ndim == 2 else step.row(0)
 
-    def episode(self) -> "LocalEpisode":
+    def episode(self) -> LocalEpisode:
         return LocalEpisode(self)
 
 

@@ -4,14 +4,12 @@ import asyncio
 import sys
 import threading
 from collections.abc import Coroutine
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 if sys.platform == "win32":
     from asyncio import new_event_loop
 else:
     from uvloop import new_event_loop
-
-Result = TypeVar("Result")
 
 
 class LoopThread:
@@ -30,6 +28,6 @@ class LoopThread:
         self._thread.join()
         self._loop.close()
 
-    def run(self, coroutine: Coroutine[Any, Any, Result]) -> Result:
+    def run[Result](self, coroutine: Coroutine[Any, Any, Result]) -> Result:
         """Run a coroutine on the loop, from another thread, and wait for its result."""
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()

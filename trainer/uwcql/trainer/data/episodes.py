@@ -1,6 +1,6 @@
 """Where each episode starts and ends, among steps that lie end to end."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 from uwcql.protos.tensors import Flags
 
 Integers = NDArray[np.int64]
-Value = TypeVar("Value", bound=np.generic)
 
 
 class Episodes:
@@ -21,11 +20,11 @@ class Episodes:
         self.last_rows: Integers = self.ends - 1
 
     @classmethod
-    def ending_at(cls, is_last: Flags) -> "Episodes":
+    def ending_at(cls, is_last: Flags) -> Episodes:
         """From a flag on each episode's last row. Rows after the last flag belong to none."""
         return cls(np.diff(np.flatnonzero(is_last), prepend=-1))
 
-    def per_step(self, values: NDArray[Value]) -> NDArray[Value]:
+    def per_step[Value: np.generic](self, values: NDArray[Value]) -> NDArray[Value]:
         """From a value for each episode to a value for each of its steps."""
         return values.repeat(self.lengths)
 
@@ -43,7 +42,7 @@ class Episodes:
         """How many of the flagged steps each episode has."""
         return np.diff(np.searchsorted(np.flatnonzero(rows), self.ends), prepend=0)
 
-    def select(self, rows: Flags) -> "Episodes":
+    def select(self, rows: Flags) -> Episodes:
         """The episodes that are left, each with a step or more, if only the flagged steps are kept."""
         lengths = self.counts(rows)
         return Episodes(lengths[lengths > 0])

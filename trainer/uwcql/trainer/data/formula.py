@@ -94,7 +94,7 @@ class Formula:
             if outline.count("(") != outline.count(")"):
                 raise self._error(at, "Its brackets do not pair up.") from None
             raise self._error(at, f"A value or an operator is missing. {_ODD_NAMES}") from None
-        except (RecursionError, MemoryError):  # how the parser reports that its stack is full
+        except RecursionError, MemoryError:  # how the parser reports that its stack is full
             raise _too_deep() from None
 
     def _build(self, node: ast.expr, depth: int) -> Term:

@@ -29,7 +29,7 @@ class Column:
     values: NDArray[np.floating]
     sentinels: Floats
     has_holes: bool
-    start: "Column | None" = None  # of a next observation: the same sensor as the step starts
+    start: Column | None = None  # of a next observation: the same sensor as the step starts
 
     @cached_property
     def hole_rows(self) -> Integers:

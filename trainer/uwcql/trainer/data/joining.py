@@ -53,7 +53,7 @@ def joined(logs: dict[str, Log], formula: Formula | None, env_id: str | None) ->
         (*copies, *notes),
         _place_among({name: log.place for name, log in logs.items()}, starts),
         {name: np.concatenate([each[name] for each in inputs]) for name in inputs[0]},
-        dict(zip(logs, map(slice, starts, starts[1:]), strict=True)),
+        dict(zip(logs, map(slice, starts, starts[1:], strict=False), strict=True)),
     )
     logs.clear()
     return result

@@ -48,7 +48,7 @@ class Log:
             episode_lengths=rows.episodes.counts(self.usable),
         )
 
-    def without_rewards(self) -> "Log":
+    def without_rewards(self) -> Log:
         rewards, returns = np.zeros_like(self.rows.rewards), np.zeros_like(self.rows.episode_returns)
         return replace(self, rows=replace(self.rows, rewards=rewards, episode_returns=returns, has_rewards=False))
 

@@ -4,15 +4,13 @@ import logging
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import TypeVar
 
 from uwcql.trainer.data.wording import first_few
 
 logger = logging.getLogger(__name__)
-Remark = TypeVar("Remark")
 
 
-def with_their_files(by_file: Mapping[str, Iterable[Remark]]) -> Iterator[tuple[str, Remark]]:
+def with_their_files[Remark](by_file: Mapping[str, Iterable[Remark]]) -> Iterator[tuple[str, Remark]]:
     """Each distinct remark, after words for the files that it was made of."""
     files: defaultdict[Remark, list[str]] = defaultdict(list)
     for name, remarks in by_file.items():

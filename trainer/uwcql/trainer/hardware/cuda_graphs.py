@@ -2,25 +2,21 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable
-from typing import Generic, TypeVar
 
 import torch
-
-Kind = TypeVar("Kind", bound=Hashable)
-Result = TypeVar("Result")
 
 # CUDA's libraries allocate on their first calls, which a capture does not allow.
 WARM_UP_CALLS = 3
 
 
-class GraphedUpdate(Generic[Kind, Result]):
+class GraphedUpdate[Kind: Hashable, Result]:
     """Calls `update`, through a graph for each kind of update. Each call overwrites that kind's last result.
 
     For one kind, `update` must always run the same operations, and must never wait for or copy from the CPU.
     """
 
-    def __init__(self, update: Callable[[Kind], Result], generator: torch.Generator) -> None:
-        self._update, self._generator = update, generator
+    def __init__(self, update: Callable[[Kind], Result]) -> None:
+        self._update = update
         self._calls: Counter[Kind] = Counter()
         self._graphs: dict[Kind, tuple[torch.cuda.CUDAGraph, Result]] = {}
         self._stream = torch.cuda.Stream()
@@ -31,8 +27,6 @@ class GraphedUpdate(Generic[Kind, Result]):
             return self._warm_up(kind)
         if kind not in self._graphs:
             graph = torch.cuda.CUDAGraph()
-            if torch.__version__ < "2.14":  # later ones find the generator themselves, and warn of this call
-                graph.register_generator_state(self._generator)
             with torch.cuda.graph(graph, stream=self._stream):
                 self._graphs[kind] = graph, self._update(kind)
         graph, result = self._graphs[kind]

@@ -55,7 +55,7 @@ class Checkpoint:
         """Fill `module` from the tensors whose names are its own, after `prefix`."""
         try:
             module.load_state_dict({name: self.tensors[prefix + name] for name in module.state_dict()})
-        except (KeyError, RuntimeError):
+        except KeyError, RuntimeError:
             raise UwcqlError(f"The run's checkpoint does not match its {CONFIG} and {CARD}.") from None
 
 

@@ -28,7 +28,7 @@ def last_trained() -> dict[Path, float]:
     try:
         note = json.loads(NOTE.read_bytes())
         return {Path(note["run"]): float(note["time"])}
-    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
+    except FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError:
         return {}
 
 

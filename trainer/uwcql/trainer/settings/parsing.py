@@ -4,7 +4,7 @@ import difflib
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
@@ -14,10 +14,10 @@ MAX_CONFIG_BYTES = 2**16
 # A run's own settings file has its format's version under this name.
 FORMAT_KEY = "format_version"
 
-Fields = TypeVar("Fields", bound=BaseModel)
 
-
-def parse_fields(model: type[Fields], settings: Mapping[str, Any], source: Path | None = None) -> Fields:
+def parse_fields[Fields: BaseModel](
+    model: type[Fields], settings: Mapping[str, Any], source: Path | None = None
+) -> Fields:
     try:
         return model(**settings)
     except ValidationError as error:

@@ -48,11 +48,11 @@ class Job(BaseModel):
         """The fields that the result depends on, as JSON data, to compare with those stored in a result."""
         return self.model_dump(mode="json", exclude={"dataset", "algorithm", "folder"})
 
-    def result(self) -> "Result | None":
+    def result(self) -> Result | None:
         """The result in the job's folder, or None if there is none or it was made for another request."""
         try:
             result = Result.model_validate_json((self.folder / RESULT).read_bytes())
-        except (FileNotFoundError, ValidationError):
+        except FileNotFoundError, ValidationError:
             return None
         return result if result.request == self.request() else None
 

@@ -4,7 +4,7 @@ import glob
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
@@ -26,8 +26,7 @@ DATASET_FILES = (".hdf5", ".h5", ".npz", ".parquet", ".pq", ".csv", ".csv.gz", "
 # The settings whose value is a table or a list. For any other, a list is taken for an attempt at a grid, and refused.
 COMPOUND_SETTINGS = ("columns", "references")
 
-Item = TypeVar("Item")
-OneOrMore = Annotated[
+type OneOrMore[Item] = Annotated[
     list[Item], BeforeValidator(lambda given: given if isinstance(given, list) else [given]), Field(min_length=1)
 ]
 
@@ -99,10 +98,7 @@ def _run_settings(settings: dict[str, Any], source: str, seed: int) -> dict[str,
     return used_settings(config)
 
 
-Table = TypeVar("Table", bound=Grid)
-
-
-def _parse(model: type[Table], table: dict[str, Any], path: Path) -> Table:
+def _parse[Table: Grid](model: type[Table], table: dict[str, Any], path: Path) -> Table:
     if misplaced := table.keys() & TrainConfig.model_fields.keys() - {"dataset", "seed", "algo"}:
         raise UwcqlError(
             f"{path}: {min(misplaced)} is a setting of a run, so it belongs under [settings] or a variant."

@@ -51,7 +51,7 @@ class TrainingLoop:
         if config.normalize_values and self._agent.has_critics:
             self._learner.start_values_at(replay.typical_value())
         update = partial(self._learner.update, replay=replay, generator=self._generator)
-        self._update = GraphedUpdate(update, self._generator) if config.device == "cuda" else update
+        self._update = GraphedUpdate(update) if config.device == "cuda" else update
         self._largest_reward = float(replay.steps.rewards.abs().max())
         self._evaluates = config.evaluation_episodes > 0 and can_run(card)
         if config.evaluation_episodes and not self._evaluates:
@@ -119,7 +119,7 @@ class TrainingLoop:
         if most == 1 or self._config.device != "cpu":
             return None
         alone, together = self._state_after_trial_update(1), self._state_after_trial_update(most)
-        if all(map(torch.equal, alone, together)):
+        if all(map(torch.equal, alone, together, strict=True)):
             return ThreadChoice(most)
         # Results differ, so the number stays fixed: at one, which never stalls, unless the user has asked for many.
         return ThreadChoice(most=1) if most <= MAX_AUTOMATIC_THREADS else None

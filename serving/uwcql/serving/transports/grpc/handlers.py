@@ -1,7 +1,7 @@
 """gRPC method handlers that give each request a session, and turn its errors into statuses."""
 
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import grpc
 
@@ -10,7 +10,7 @@ from uwcql.serving.engine.session import Session
 from uwcql.serving.transports.messages.calls import Call
 
 Context = grpc.aio.ServicerContext[bytes, bytes]
-Handler: TypeAlias = "grpc.RpcMethodHandler[Any, Any]"
+type Handler = "grpc.RpcMethodHandler[Any, Any]"
 
 
 def call_handler(engine: Engine, call: Call) -> Handler:

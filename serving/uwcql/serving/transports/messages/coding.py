@@ -5,7 +5,6 @@ Protobuf reads messages that are written end to end as one, so a reply's optiona
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import TypeVar
 
 from google.protobuf.message import DecodeError, Message
 
@@ -15,10 +14,8 @@ from uwcql.protos.packed_pb2 import PackedRequest, PackedResponse
 from uwcql.serving.engine.answer import Answer, Batch
 from uwcql.serving.runtime.model import Model
 
-Parsed = TypeVar("Parsed", bound=Message)
 
-
-def parse(message: bytes, message_type: type[Parsed]) -> Parsed:
+def parse[Parsed: Message](message: bytes, message_type: type[Parsed]) -> Parsed:
     """Transports hand over raw bytes, so that a message which does not parse is refused like any other bad input."""
     try:
         return message_type.FromString(message)

@@ -94,5 +94,5 @@ def _period(data: h5py.Group) -> float:
     """The seconds between steps, if robosuite recorded its rate, and else 0."""
     try:
         return max(0.0, 1 / float(json.loads(data.attrs["env_args"])["env_kwargs"]["control_freq"]))
-    except (LookupError, TypeError, ValueError, ZeroDivisionError):
+    except LookupError, TypeError, ValueError, ZeroDivisionError:
         return 0.0
