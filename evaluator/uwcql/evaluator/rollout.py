@@ -69,7 +69,9 @@ def _step_together(
     _, fields = observation_layout(envs[0].observation_space)
     space = continuous_actions(envs[0].action_space)
     # Observations are copied because an environment may return the same buffer at every step.
-    keep = copy.deepcopy if fields else np.array
+    keep: Callable[[Any], Any] = np.array
+    if fields:
+        keep = copy.deepcopy
     episodes = [Trajectory(seed, [keep(env.reset(seed=seed)[0])]) for env, seed in zip(envs, seeds, strict=False)]
     asked: deque[tuple[list[int], Floats | Callable[[], Floats]]] = deque()
 

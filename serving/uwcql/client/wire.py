@@ -7,6 +7,7 @@ import numpy as np
 
 from uwcql.client.policy import Step
 from uwcql.protos.packed_pb2 import PackedDecisions, PackedResponse
+from uwcql.protos.tensors import Floats
 
 _NO_ALARM = np.False_, np.False_, ()
 
@@ -50,7 +51,7 @@ def read_step(decisions: PackedDecisions) -> Step:
     """The step in a reply. Its float arrays are writable views of one buffer, which takes a single copy to fill."""
     action, q_value, novelty = decisions.action, decisions.q_value, decisions.novelty
     columns = novelty, decisions.uncertainty, decisions.alarm_level, q_value, decisions.q_variance, action.values
-    values = np.frombuffer(bytearray().join(columns), np.float32)
+    values: Floats = np.frombuffer(bytearray().join(columns), np.float32)
     rows, count = len(novelty) // 4, 5 if q_value else 3
     is_batch, scores, actions = len(action.shape) == 2, values[: count * rows], values[count * rows :]
     if is_batch:

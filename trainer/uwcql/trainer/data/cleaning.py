@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 
 from uwcql.protos.errors import UwcqlError
-from uwcql.protos.tensors import Flags
+from uwcql.protos.tensors import Flags, Floats
 from uwcql.trainer.data.columns import TRUSTED
 from uwcql.trainer.data.dataset import Dataset
 from uwcql.trainer.data.formula import Formula
@@ -33,7 +34,7 @@ def cleaned(log: Log, formula: Formula | None, trusted: Sequence[str]) -> tuple[
     if formula:
         rewards, doubtful = worked_out(formula, log, columns, kept), np.zeros_like(kept)
     else:
-        rewards, doubtful = columns[-1].readings() if rows.has_rewards else rows.rewards, at_sentinels
+        rewards, doubtful = cast(Floats, columns[-1].readings()) if rows.has_rewards else rows.rewards, at_sentinels
     if at_holes.any():
         notes.append(_about_holes(log, columns, usable & at_holes))
     if at_sentinels.any():

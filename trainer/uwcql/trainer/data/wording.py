@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 MOST_LISTED = 8
 
 
@@ -11,5 +13,5 @@ def first_few(items: Sequence[str], separator: str) -> str:
     return separator.join([*items[:MOST_LISTED], *rest])
 
 
-def counted(count: int, noun: str) -> str:
+def counted(count: int | np.integer, noun: str) -> str:
     return f"{count:,} {noun}{'s' * int(count != 1)}"

@@ -8,7 +8,7 @@ import onnx
 from numpy.typing import ArrayLike
 
 from uwcql.protos.memory import MemoryLayout
-from uwcql.protos.tensors import Floats
+from uwcql.protos.tensors import Doubles, Floats
 from uwcql.trainer.graphs.text import graph_from_text
 
 # The weight of the newest step in a running average.
@@ -57,7 +57,7 @@ def evidence_graph(layout: MemoryLayout, means: Floats, scales: Floats, rate: fl
 
 
 def monitor_graph(
-    layout: MemoryLayout, means: Floats, scales: Floats, novelty_quantiles: Floats, level_quantiles: Floats
+    layout: MemoryLayout, means: Floats, scales: Floats, novelty_quantiles: Doubles, level_quantiles: Doubles
 ) -> onnx.GraphProto:
     """From `novelty`, `surprise` and `previous_evidence` to the calibrated outputs.
 
@@ -102,7 +102,7 @@ def _evidence_constants(layout: MemoryLayout, means: Floats, scales: Floats, rat
     }
 
 
-def _interpolation(name: str, quantiles: Floats) -> dict[str, ArrayLike]:
+def _interpolation(name: str, quantiles: Doubles) -> dict[str, ArrayLike]:
     """The slopes and offsets that give how far a score has passed from each quantile to the next, from 0 to 1.
 
     Equal quantiles are eased apart, so that no slope is infinite.

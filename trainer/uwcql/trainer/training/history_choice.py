@@ -103,7 +103,9 @@ def choose_history(dataset: Dataset, observation_names: Sequence[str]) -> Histor
 
         def fitted_on(features: Doubles) -> Doubles:
             errors = _errors(features, past, targets, widths, judges)
-            return np.hypot(np.where(GAIN_OVER_HOLDING * errors.min(0) < to_beat, errors, errors[0]), NEGLIGIBLE)
+            gains = GAIN_OVER_HOLDING * errors.min(0) < to_beat
+            kept: Doubles = np.where(gains, errors, errors[0])
+            return np.hypot(kept, NEGLIGIBLE)
 
         errors = fitted_on(features := _features(present, rng))
         # A past also stands in for any curve that the features miss, so a network gets a chance to fit those.
@@ -169,7 +171,8 @@ def _errors(present: Doubles, past: Doubles, targets: Doubles, widths: list[int]
 
 def _deviations(columns: NDArray[np.floating]) -> Doubles:
     deviations = columns.std(0, dtype=np.float64)
-    return np.where(deviations > 0, deviations, 1)
+    divisors: Doubles = np.where(deviations > 0, deviations, 1)
+    return divisors
 
 
 def _standardized(columns: NDArray[np.floating]) -> Doubles:

@@ -30,4 +30,5 @@ def episode_numbers(cells: pa.ChunkedArray, repairs: bool) -> Doubles:
     ranks = {key: rank for rank, key in enumerate(sorted(set(keys)))}
     numbers = np.full(len(distinct), np.nan)
     numbers[is_known] = [ranks[key] for key in keys]
-    return numbers.take(np.asarray(pc.index_in(cells, distinct), np.int64))
+    ids: Doubles = numbers.take(np.asarray(pc.index_in(cells, distinct), np.int64))
+    return ids

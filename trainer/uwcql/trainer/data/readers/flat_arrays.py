@@ -147,7 +147,7 @@ def check_precision(observations: np.ndarray, columns: Sequence[object]) -> None
     # An offset or a spread below these limits means a constant with a simulator's rounding errors, and is allowed.
     if (lost := np.flatnonzero((offset > 10) & (spread > 1e-12 * offset) & (spread < 4 * ROUNDING * offset))).size:
         raise UwcqlError(
-            f"column {columns[lost[0]]} of observations varies by only {spread[lost[0]]:.3g} around "
+            f"column {columns[int(lost[0])]} of observations varies by only {spread[lost[0]]:.3g} around "
             f"{offset[lost[0]]:.3g}, which float32 cannot hold. "
             "Subtract that offset, here and when you call the policy."
         )

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Self, SupportsIndex
 
 import numpy as np
 
@@ -31,7 +31,8 @@ class OrderedRows:
         return len(self.indices)
 
     def __getitem__(self, role: str) -> np.ndarray:
-        return self.columns[role].take(self.indices, axis=0)
+        values: np.ndarray = self.columns[role].take(self.indices, axis=0)
+        return values
 
     def has(self, *roles: str) -> bool:
         return self.columns.keys() >= set(roles)
@@ -48,7 +49,7 @@ class OrderedRows:
         is_sorted = all((key[1:] >= key[:-1]).all() for key in keys)
         return self if is_sorted else self.pick(np.lexsort(keys))
 
-    def place(self, index: int) -> str:
+    def place(self, index: SupportsIndex) -> str:
         return self.place_in_table(int(self.indices[index]))
 
     def places(self, flagged: Flags) -> str:

@@ -140,7 +140,8 @@ class ClockReader:
         self._formats.add(DateFormat(pattern, None, 0, DAY if is_date else 1, has_zone, needs_order=False))
         ticks = cells.cast(pa.int32() if kind.bit_width == 32 else pa.int64()).fill_null(0).to_numpy()
         whole, rest = np.divmod(ticks, _TICKS_A_SECOND[kind.unit])
-        return np.where(cells.is_null(), np.nan, whole + rest / _TICKS_A_SECOND[kind.unit])
+        seconds: Doubles = np.where(cells.is_null(), np.nan, whole + rest / _TICKS_A_SECOND[kind.unit])
+        return seconds
 
     def _from_numbers(self, cells: pa.Array, name: str, place: Place) -> Doubles:
         """Nanoseconds since 1970 have too many digits for float64, so those count from the first of them."""
@@ -173,9 +174,8 @@ class ClockReader:
             rows, left = rows[is_left], left.filter(is_left)
         if not len(left):
             return times
-        self._misfits.append(
-            _Misfit(self._rows + int(rows[0]), order, f"{place(rows[0])}, column {name}", left[0].as_py())
-        )
+        row = int(rows[0])
+        self._misfits.append(_Misfit(self._rows + row, order, f"{place(row)}, column {name}", left[0].as_py()))
         return None
 
     def _unreadable(self) -> UwcqlError:
@@ -218,6 +218,5 @@ def _settled(readings: dict[str, Doubles], name: str, place: Place) -> tuple[Dou
     ranks = [np.argsort(times[known], kind="stable") for times in readings.values()]
     if not differ.any() or (is_within_days and not running and np.all(np.equal(ranks, ranks[0]))):
         return first, f"Day and month cannot be told apart: {doubt}. The steps are the same either way"
-    raise UwcqlError(
-        f"day and month cannot be told apart: {doubt}, which matters at {place(known[differ.argmax() + 1])}. Say {fix}."
-    )
+    row = int(known[differ.argmax() + 1])
+    raise UwcqlError(f"day and month cannot be told apart: {doubt}, which matters at {place(row)}. Say {fix}.")

@@ -54,7 +54,7 @@ class Timeline:
             rows = min(orders, key=OrderedRows.roughness)
             strides = rows.strides("time")
         by_time, usual = rows.sorted_by("episode", "time"), usual_stride(strides)
-        self._is_shuffled = (strides < 0).sum() > SHUFFLED_SHARE * np.count_nonzero(~np.isnan(strides))
+        self._is_shuffled = bool((strides < 0).sum() > SHUFFLED_SHARE * np.count_nonzero(~np.isnan(strides)))
         fits = by_time is rows or self._is_shuffled or _count_crowded(by_time, usual) <= _count_crowded(rows, usual)
         self.rows = by_time if fits else rows
 
