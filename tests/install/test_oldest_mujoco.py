@@ -11,7 +11,7 @@ from helpers import ROOT, UWCQL, uwcql
 from packaging.requirements import Requirement
 
 # Gymnasium-Robotics' Fetch and Kitchen tasks are known to run with this one.
-ROBOTICS_VERSION = "3.3.7"
+ROBOTICS_VERSION = "3.8.0"
 PYTHON = (sys.executable,)
 
 
