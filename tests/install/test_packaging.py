@@ -7,7 +7,9 @@ import shlex
 import shutil
 import subprocess
 import sys
+import sysconfig
 import zipfile
+from importlib import metadata
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +17,8 @@ import pytest
 from helpers import QUICK, ROOT, free_port, running, serving, uwcql, write_settings
 from numpy.testing import assert_allclose
 from other_runtime import answers
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from uwcql.trainer import calibrate, export
@@ -38,6 +42,29 @@ def install(folder, requirement):
         run(sys.executable, "-m", "venv", folder)
     run(folder / "bin/pip", "install", "--no-compile", "--constraint", ROOT / "constraints.txt", requirement)
     return (folder / "bin/uwcql",)
+
+
+def site_packages(folder):
+    return sysconfig.get_path("purelib", "venv", {"base": folder})
+
+
+def lend_torch(folder):
+    """Lets an environment use our torch and its gigabytes of CUDA libraries. pip installs torch's other needs.
+
+    The links lie outside the environment, so that pip can neither write nor uninstall through them.
+    """
+    links = folder.with_name("lent")
+    links.mkdir()
+    lent = {
+        file.parts[0]: distribution.locate_file(file.parts[0])
+        for distribution in metadata.distributions()
+        if re.fullmatch("torch|triton|(cuda|nvidia)-.+", canonicalize_name(distribution.name))
+        for file in distribution.files
+        if file.parts[0] != ".."  # a script
+    }
+    for name, target in lent.items():
+        (links / name).symlink_to(target)
+    Path(site_packages(folder), "lent.pth").write_text(f"{links}\n")
 
 
 @pytest.fixture(scope="module")
@@ -65,6 +92,12 @@ def test_each_extra_of_the_wheel_is_enough_for_its_commands(wheel, tmp_path, hop
     uwcql("evaluate", hopper_policy, command=command)
     assert 'pip install "uwcql[train]"' in uwcql("train", command=command, status=1).stderr
 
+    installed = {found.name: found for found in metadata.distributions(path=[site_packages(tmp_path / "env")])}
+    assert "torch" not in installed
+    # The commands would find the lent torch even if the extra did not ask for it.
+    needs = map(Requirement, installed["uwcql"].requires)
+    assert any(need.name == "torch" and need.marker.evaluate({"extra": "train"}) for need in needs)
+    lend_torch(tmp_path / "env")
     install(tmp_path / "env", f"{wheel}[train]")
     uwcql("train", "--config", write_settings("quick.toml", **QUICK), command=command)
     uwcql("export", command=command)
@@ -130,8 +163,7 @@ def test_files_run_on_the_oldest_onnxruntime_that_the_manual_names():
     run(sys.executable, "-m", "venv", "old")
     offered = re.search("Available versions: (.*)", run("old/bin/pip", "index", "versions", "onnxruntime"))[1]
     oldest = min(version for version in map(Version, offered.split(",")) if version >= named)
-    numpy = "numpy<2" if oldest < Version("1.19") else "numpy"
-    run("old/bin/pip", "install", "--no-compile", "--no-deps", f"onnxruntime=={oldest}", numpy)
+    run("old/bin/pip", "install", "--no-compile", "--no-deps", f"onnxruntime=={oldest}", "numpy")
     for path in (
         export(shutil.copytree(stored / "finished", "finished")),  # export writes in a run
         export(stored / "finished", actor_only=True),
