@@ -270,6 +270,7 @@ def hub(root):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.refuses, server.asked = False, []
         server.env = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HUB_OFFLINE": "0"}
+        server.env["HF_HUB_ETAG_TIMEOUT"] = "10"  # the default: an inherited one of over 24 days overflows in httpcore2
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
         server.shutdown()
