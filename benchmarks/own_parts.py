@@ -23,7 +23,7 @@ from uwcql.protos.tensors import read_tensor, write_tensor
 from uwcql.trainer import load_dataset
 from uwcql.trainer.algorithms.recipes import parse_config
 from uwcql.trainer.data.loading import describe
-from uwcql.trainer.dynamics import fitting
+from uwcql.trainer.dynamics import descent, fitting
 from uwcql.trainer.optimizers.adam import Adam
 from uwcql.trainer.optimizers.soap import COVARIANCE_MOMENTUM, MOMENTUM, REFRESH_STEPS, SQUARE_MOMENTUM, Soap
 from uwcql.trainer.settings.automatic import resolve_hardware
@@ -82,7 +82,7 @@ def compare_adam() -> None:
         return LibraryOptimizer(torch.optim.Adam(network.parameters(), torch.tensor(rate), fused=True))
 
     def two_updates(algo: str, optimizer: Callable[..., object]) -> Callable[[], object]:
-        config = resolve_hardware(parse_config({"algo": algo, "device": "cpu"}))
+        config = resolve_hardware(parse_config({"algo": algo, "device": "cpu", "model_share": 0}))
         with mock.patch.object(learner, "Adam", optimizer):
             trained = learner.Learner(config, card)
         trained.agent.scales.fit(dataset, config.normalize_values)
@@ -104,19 +104,19 @@ def compare_soap() -> None:
 
     dataset = load_dataset()
     columns = [torch.from_numpy(each) for each in (dataset.observations, dataset.actions, dataset.next_observations)]
-    steps, rate = parse_config({}).dynamics_steps, fitting.LEARNING_RATE
+    steps, rate = parse_config({}).dynamics_steps, descent.LEARNING_RATE
     print("| optimiser | updates | learning rate | seconds | held-out loss |\n|---|---|---|---|---|")
     for name, optimizer, count, learning_rate in (
         ("our SOAP", Soap, steps, rate),
         ("pytorch-optimizer's SOAP", LibrarySoap, steps, rate),
         *(("torch.optim.Adam", adam, steps * factor, rate / less) for factor in (2, 4) for less in (1, 2)),
     ):
-        with mock.patch.multiple(fitting, Soap=optimizer, LEARNING_RATE=learning_rate):
+        with mock.patch.multiple(descent, Soap=optimizer, LEARNING_RATE=learning_rate):
             started = time.perf_counter()
             model = fitting.fit_dynamics(*(column[:FITTED_ROWS] for column in columns), steps=count, seed=0)
             seconds = time.perf_counter() - started
         missed = model.errors(*(column[-JUDGED_ROWS:] for column in columns))
-        loss = fitting.student_loss(missed.errors, missed.deviations(), fitting.FREEDOM)
+        loss = descent.student_loss(missed.errors, missed.deviations(), descent.FREEDOM)
         print(f"| {name} | {count:,} | {learning_rate:g} | {seconds:.1f} | {loss:.2f} |", flush=True)
     print()
 

@@ -10,7 +10,7 @@ import signal
 
 import pytest
 from filelock import FileLock
-from helpers import QUICK, ROOT, point_arrays, write_hdf5
+from helpers import LEARNING, QUICK, ROOT, point_arrays, write_hdf5
 from hypothesis import settings
 
 from uwcql import trainer  # its functions import torch only when a fixture asks for one
@@ -71,7 +71,7 @@ def point_file(made_once):
 
 @pytest.fixture(scope="session")
 def point_run(made_once, point_file):
-    settings = QUICK | {"steps": 1500, "discount": 0.9, "dynamics_steps": 200, "calibration_steps": 20_000}
+    settings = LEARNING | {"steps": 1500, "imagined_share": 0.1, "dynamics_steps": 200, "calibration_steps": 20_000}
     return made_once("point-run", lambda folder: trainer.train(point_file, out=folder, env="Point-v0", **settings))
 
 

@@ -24,7 +24,11 @@ from uwcql.client import PolicyError
 ROOT = Path(__file__).resolve().parent.parent
 UWCQL = (sys.executable, "-m", "uwcql.cli")
 QUICK = {"steps": 60, "actor_width": 32, "critic_width": 32, "batch_size": 64, "evaluation_episodes": 2, "threads": 1}
-QUICK |= {"dynamics_steps": 20, "calibration_steps": 400}
+QUICK |= {"dynamics_steps": 20, "calibration_steps": 400, "model_share": 0}
+# With the dynamics ensemble, which takes seconds however few the steps.
+MODELLED = QUICK | {"model_share": 0.3}
+# Enough to learn `Point` from random actions.
+LEARNING = MODELLED | {"steps": 750, "imagined_share": 0.2, "discount": 0.9}
 # Lets a command take `--env helpers:ID`.
 OWN_PACKAGE = {"PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))}
 

@@ -4,7 +4,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from helpers import QUICK, fetch, point_arrays, uwcql, write_hdf5, write_settings
+from helpers import LEARNING, QUICK, fetch, point_arrays, uwcql, write_hdf5, write_settings
 from numpy.testing import assert_allclose
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -24,7 +24,10 @@ from uwcql.trainer.training.replay import Replay
 
 CHOICES = {name: {"preset" if name == "paper" else "algo": name} for name in ALGORITHMS}
 OPTIONAL_SETTINGS = set(CRITIC_SETTINGS).union(*(algorithm.own_settings for algorithm in ALGORITHMS.values()))
-WITH_ENSEMBLES = CHOICES | {"ensemble": {"ensemble_size": 3}, "paper-ensemble": {"preset": "paper", "ensemble_size": 3}}
+WITH_ENSEMBLES = CHOICES | {
+    "ensemble": {"ensemble_size": 3, "nudge_size": 30},
+    "paper-ensemble": {"preset": "paper", "ensemble_size": 3},
+}
 HURRIED = {"discount": 0.8, "critic_learning_rate": 3e-3, "actor_learning_rate": 3e-3, "target_update_rate": 0.05}
 
 
@@ -138,6 +141,7 @@ def test_a_restored_learner_goes_on_exactly(point_file, name):
 def test_a_setting_changes_an_update_only_for_the_recipes_listed_as_reading_it(point_file, name):
     dataset = load_dataset(point_file)
     base = parse_config(QUICK | {"precision": "float32", "steps": 8, "batch_size": 16} | CHOICES[name])
+    base = base.model_copy(update={"nudge_size": 30.0})
 
     def weights(config):
         learner, generator = Learner(config, describe(dataset)), torch.Generator().manual_seed(0)
@@ -150,8 +154,9 @@ def test_a_setting_changes_an_update_only_for_the_recipes_listed_as_reading_it(p
         return torch.cat([weight.flatten() for weight in learner.agent.parameters()])
 
     unchanged = weights(base)
-    # The dropout settings shape the exported file of every critic.
-    for setting in OPTIONAL_SETTINGS - {"dropout_rate", "dropout_samples", "ensemble_size"}:
+    # The dropout settings shape the exported file of every critic, and tests/modelling has the other four.
+    elsewhere = {"one_route", "imagined_share", "tie_weight", "trust_weights"}
+    for setting in OPTIONAL_SETTINGS - {"dropout_rate", "dropout_samples", "ensemble_size"} - elsewhere:
         value = getattr(base, setting)
         other = not value if isinstance(value, bool) else value + 1 if isinstance(value, int) else value / 20 or 0.5
         changes = not torch.equal(weights(base.model_copy(update={setting: other})), unchanged)
@@ -190,5 +195,6 @@ def test_an_update_could_be_captured(point_file, name):
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 @pytest.mark.parametrize("name", sorted(CHOICES.keys() - {"bc"}))
 def test_a_captured_cuda_run_learns_and_exports(point_file, name):
-    run = train(point_file, env="Point-v0", device="cuda", **QUICK | HURRIED | CHOICES[name] | {"steps": 1200})
+    settings = LEARNING if name == "uwcql" else QUICK
+    run = train(point_file, env="Point-v0", device="cuda", **settings | HURRIED | CHOICES[name] | {"steps": 1200})
     assert evaluate(LocalPolicy(export(run))).mean_return > -8

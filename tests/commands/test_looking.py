@@ -19,9 +19,9 @@ from uwcql.protos.policy_pb2 import Environment
 from uwcql.serving import LocalPolicy
 from uwcql.trainer import estimate, train
 from uwcql.trainer.data.dataset import from_episodes
-from uwcql.trainer.estimation.behaviour import logged_value
 from uwcql.trainer.inspection.dataset_summary import summarize_dataset
 from uwcql.trainer.inspection.run_report import report_run
+from uwcql.trainer.judging.behaviour import logged_value
 
 
 def inspect(*arguments):
@@ -112,18 +112,19 @@ def test_an_estimate_is_near_the_true_value_of_a_good_and_a_poor_policy(point_po
             Environment(id="Point-v0"), range(400), lambda rows, _, policy=policy: policy.act(rows).action
         )
         truth = np.mean([episode.rewards @ weights for episode in episodes])
-        result = estimate(path, point_file, discount=0.9, steps=1500)
+        result = estimate(path, point_file, discount=0.9, steps=600)
         assert result.value == pytest.approx(truth, rel=0.2, abs=0.3)
         assert result.value_interval[0] < truth < result.value_interval[1]
         assert result.behaviour_value == pytest.approx((point_arrays()["rewards"].reshape(200, 20) @ weights).mean())
 
 
-def test_support_falls_where_the_data_lacks_the_policys_actions(other_point_policy):
-    arrays, policy = point_arrays(), LocalPolicy(other_point_policy)
-    own = policy.act(arrays["observations"]).action + np.random.default_rng(0).normal(0, 2, (4000, 1))
-    results = [estimate(other_point_policy, arrays | {"actions": actions}, steps=600) for actions in (own, own / 10)]
-    assert results[0].support > 0.9 > 0.2 > results[1].support
-    assert ["Do not rely" in estimate_report(result) for result in results] == [False, True]
+def test_support_falls_where_the_data_lacks_the_policys_actions(point_policy, point_file):
+    arrays = point_arrays()
+    arrays["actions"][:] = 50
+    arrays["next_observations"] = arrays["observations"] = arrays["observations"][::20].repeat(20, axis=0)
+    wide, narrow = (estimate(point_policy, data, steps=300) for data in (point_file, arrays))
+    assert wide.support > 0.9 > 0.2 > narrow.support
+    assert (wide.is_supported, wide.verdict, narrow.is_supported, narrow.verdict) == (True, "better", False, "unknown")
 
 
 def test_the_estimate_command(point_policy, hopper_policy, point_file):

@@ -13,10 +13,10 @@ from uwcql.protos.errors import UwcqlError
 from uwcql.protos.policy_pb2 import ModelCard, TrainingSummary
 from uwcql.trainer import collect, load_dataset
 from uwcql.trainer.data.holding_out import held_out_rows, held_out_steps, stretches_needed
+from uwcql.trainer.data.merit import merits
 from uwcql.trainer.data.readers.recordings import RecordedSteps
 from uwcql.trainer.data.windows import TAKEOVER_SHARE, Windows
-from uwcql.trainer.training.history_choice import choose_history, history_for
-from uwcql.trainer.training.merit import merits
+from uwcql.trainer.dynamics.history_choice import choose_history, history_for
 
 
 def counting(steps, ends=()):

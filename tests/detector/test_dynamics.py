@@ -6,8 +6,9 @@ import torch
 from torch import tensor
 from torch.testing import assert_close
 
-from uwcql.trainer.detector.surprise import Surprise
-from uwcql.trainer.dynamics.fitting import fit_dynamics, student_loss
+from uwcql.trainer.detector.surprise import Surprise, watched_errors
+from uwcql.trainer.dynamics.descent import student_loss
+from uwcql.trainer.dynamics.fitting import fit_dynamics
 from uwcql.trainer.dynamics.model import DynamicsModel
 from uwcql.trainer.runs import stored_dynamics
 from uwcql.trainer.runs.folder import DYNAMICS, RunFolder
@@ -83,3 +84,11 @@ def test_a_run_fits_its_model_again_only_if_that_would_differ_or_is_damaged(tmp_
     (tmp_path / DYNAMICS).write_bytes((tmp_path / DYNAMICS).read_bytes()[:200])
     stored_dynamics.dynamics_of(run, other, 2, 1)
     assert len(fits) == 5
+
+
+def test_a_setpoint_is_not_watched_but_a_constant_sensor_is():
+    before, valves, after = tank_steps(2000, seed=0)
+    assert watched_errors(before, valves, after) is None
+    setpoints = torch.rand(41, 1, generator=torch.Generator().manual_seed(1)).repeat_interleave(50, 0)
+    before, after = torch.cat([before, setpoints[:2000]], dim=1), torch.cat([after, setpoints[1:2001]], dim=1)
+    assert watched_errors(before, valves, after).tolist() == [1, 1, 0, 1]

@@ -19,7 +19,7 @@ from uwcql.protos.errors import UwcqlError
 from uwcql.serving import LocalPolicy
 from uwcql.trainer import train
 from uwcql.trainer.demo import fault_plot
-from uwcql.trainer.estimation.estimating import Estimate
+from uwcql.trainer.judging.verdicts import Estimate
 
 
 class Pennies(Point):
@@ -70,8 +70,8 @@ def test_a_failed_gate_shows_a_score_that_is_below_it(near_one, score, least):
 
 
 def test_estimates_and_datasets_show_a_narrow_range():
-    estimate = Estimate(1000.02, (1000.005, 1000.035), 1, (0, 2), 1, True, 0.9, 5)
-    assert "1000.020, 95% interval 1000.005 to 1000.035" in display.estimate_report(estimate)
+    estimate = Estimate(1000.02, (1000.005, 1000.035), 1, (0, 2), 1, True, 0.9, 5, "better", "")
+    assert "1000.020, likely 1000.005 to 1000.035" in display.estimate_report(estimate)
     assert display.format_facts({"returns": {"min": 1000.01, "max": 1000.03}}) == "returns  min 1000.010, max 1000.030"
 
 

@@ -11,8 +11,8 @@ from torch.testing import assert_close
 from uwcql.trainer import load_dataset
 from uwcql.trainer.algorithms.recipes import parse_config
 from uwcql.trainer.data.dataset import Dataset
+from uwcql.trainer.data.merit import episode_weights, merits
 from uwcql.trainer.networks.scales import Scales
-from uwcql.trainer.training.merit import episode_weights, merits
 from uwcql.trainer.training.replay import MAX_SPAN, Replay
 
 EVEN = {"return_preference": 0, "critic_return_preference": 0, "opening_preference": 0, "precision": "float32"}

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import (
+    LEARNING,
     OWN_PACKAGE,
     QUICK,
     UWCQL,
@@ -60,7 +61,7 @@ def test_it_learns_from_random_actions(point_policy):
 def test_a_glitch_in_the_log_blinds_neither_the_policy_nor_its_uncertainty():
     arrays = point_arrays()
     arrays["observations"][100::500, 0] = -99_999_999
-    run = train(write_hdf5("glitch.hdf5", arrays), env="Point-v0", **QUICK | {"steps": 800, "discount": 0.9})
+    run = train(write_hdf5("glitch.hdf5", arrays), env="Point-v0", **LEARNING)
     policy = LocalPolicy(export(run))
     assert evaluate(policy).mean_return > -4
     assert policy.act([[3000, 7], [-99_999_999, 7]]).uncertainty.tolist() == [1, 1]
@@ -113,7 +114,9 @@ def test_units_do_not_change_what_is_learned(changed, factor):
     arrays = point_arrays()
     offset = 0 if changed == "rewards" else -273 * factor
     scaled = {name: array * factor + offset if name.endswith(changed) else array for name, array in arrays.items()}
-    runs = (train(write_hdf5("log.hdf5", data), precision="float32", **QUICK) for data in (arrays, scaled))
+    runs = (
+        train(write_hdf5("log.hdf5", data), precision="float32", nudge_size=30, **QUICK) for data in (arrays, scaled)
+    )
     first, second = (state(run)["agent.actor.output.weight"] for run in runs)
     assert_close(first, second, atol=1e-3, rtol=0)  # 30 updates move a weight by up to 0.05
 
@@ -121,7 +124,7 @@ def test_units_do_not_change_what_is_learned(changed, factor):
 def test_tensorboard_shows_what_the_log_holds(point_run):
     board = EventAccumulator(str(point_run / "tensorboard")).Reload()
     assert [(event.step, event.value) for event in board.Scalars("q_value")] == [
-        (record["step"], pytest.approx(record["q_value"])) for record in log(point_run)
+        (record["step"], pytest.approx(record["q_value"])) for record in log(point_run) if "q_value" in record
     ]
 
 

@@ -1,14 +1,15 @@
 """Results as text for a terminal."""
 
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from uwcql.evaluator import Evaluation
     from uwcql.evaluator.fault_report import FaultReport
     from uwcql.evaluator.success import Success
-    from uwcql.trainer.estimation.estimating import Estimate
+    from uwcql.trainer.judging.verdicts import Estimate
+    from uwcql.trainer.runs.judgement import Judgement
 
 
 def next_command(*words: object) -> str:
@@ -103,19 +104,50 @@ def uncertainty_metrics(scraped: str) -> str:
 
 
 def estimate_report(result: Estimate) -> str:
-    from uwcql.evaluator.digits import with_interval
+    from uwcql.evaluator.digits import margin, number, span
 
+    values = {
+        "the policy": (result.value, result.value_interval),
+        "logged behaviour": (result.behaviour_value, result.behaviour_interval),
+    }
     return "\n".join(
         [
-            f"Value over {result.horizon} steps, discounted by {result.discount}",
-            f"the policy        {with_interval(result.value, result.value_interval)}",
-            f"logged behaviour  {with_interval(result.behaviour_value, result.behaviour_interval)}",
-            f"support           {result.support:.0%} of the policy's actions are like the data's (the data's own: 95%)",
-            "The interval leaves out the error of guessing at unseen actions."
-            if result.is_supported
-            else "Do not rely on this value: with so little support it is often far too high.",
+            _horizon(result),
+            *(
+                f"{name:18}{number(value, margin(ends))}, likely {span(value, ends)}"
+                for name, (value, ends) in values.items()
+            ),
+            f"support           the model trusts {result.support:.0%} of the policy's steps",
+            f"verdict           {result.verdict}: {result.reason}",
         ]
     )
+
+
+def ranking_report(ranked: Sequence[tuple[str, Estimate]]) -> str:
+    """Policies' names with their estimates, the best first."""
+    from uwcql.evaluator.digits import margin, number, span
+
+    rows = [("", "policy", "value", "likely", "support", "verdict")]
+    for rank, (name, each) in enumerate(ranked, 1):
+        value, ends = each.value, each.value_interval
+        verdict = f"{each.verdict}: {each.reason}"
+        rows.append((str(rank), name, number(value, margin(ends)), span(value, ends), f"{each.support:.0%}", verdict))
+    value, ends = ranked[0][1].behaviour_value, ranked[0][1].behaviour_interval
+    rows.append(("", "logged behaviour", number(value, margin(ends)), span(value, ends), "", ""))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = (_printable("  ".join(map(str.ljust, row, widths, strict=True)).rstrip()) for row in rows)
+    return "\n".join([_horizon(ranked[0][1]), *lines])
+
+
+def judgement_report(judgement: Judgement) -> str:
+    kept = [f"Kept the {judgement.kept} policy: {judgement.why}."] if judgement.kept else []
+    return "\n".join(
+        [*kept, f"Verdict against the log: {judgement.estimate.verdict}, since {judgement.estimate.reason}."]
+    )
+
+
+def _horizon(result: Estimate) -> str:
+    return f"Return over {result.horizon} steps" + f", discounted by {result.discount}" * (result.discount < 1)
 
 
 def format_facts(summary: Mapping[str, Any], indent: str = "") -> str:

@@ -69,17 +69,26 @@ def evaluate(
 
 @reporting_errors("train")
 def estimate(
-    policy: Annotated[Path, Argument(help="A policy file.")],
-    dataset: Annotated[str, Argument(help="Logged data to judge it on.")],
+    policies: Annotated[list[Path], Argument(metavar="POLICY...", help="One policy file, or several to rank.")],
+    dataset: Annotated[str, Argument(help="Logged data to judge them on.")],
     discount: Annotated[float, Option(help="What a reward counts for, a step later.")] = defaults.ESTIMATE_DISCOUNT,
-    steps: Annotated[int, Option(help="How many updates to fit for.")] = defaults.ESTIMATE_STEPS,
+    steps: Annotated[int, Option(help="How many updates to fit the model for.")] = defaults.ESTIMATE_STEPS,
     seed: Annotated[int, Option(help="Equal seeds give equal estimates on one machine.")] = defaults.SEED,
     column: ColumnOption = None,
     reward: RewardOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Estimate a policy's value from logged data, with no simulator."""
+    """Say whether policies beat their log, with no simulator."""
     from uwcql.trainer.estimation.estimating import estimate
 
-    result = estimate(policy, dataset, discount, steps, seed, column_names(column), reward)
-    print(json.dumps(dataclasses.asdict(result)) if as_json else display.estimate_report(result))
+    results = estimate(policies, dataset, discount, steps, seed, column_names(column), reward)
+    ranked = sorted(zip(map(str, policies), results, strict=True), key=lambda pair: -pair[1].value)
+    if len(results) == 1:
+        print(json.dumps(dataclasses.asdict(results[0])) if as_json else display.estimate_report(results[0]))
+    elif as_json:
+        rows = [
+            {"policy": name, "rank": rank, **dataclasses.asdict(each)} for rank, (name, each) in enumerate(ranked, 1)
+        ]
+        print(json.dumps({"policies": rows}))
+    else:
+        print(display.ranking_report(ranked))

@@ -26,6 +26,7 @@ def demo(
     from uwcql.trainer.demo.running import run_demo
 
     result = run_demo(steps, device)
+    _print_judgement(result.policy_file.parent)
     print(f"\n{display.evaluation_report(result.evaluation)}\n")
     print(f"The plot of one such episode is {result.plot}\n")
     print(f"Scraped from the server's /metrics:\n{display.uncertainty_metrics(result.scraped_metrics)}\n")
@@ -54,7 +55,7 @@ def train(
     preset: Annotated[
         str | None, Option(metavar="|".join(PRESETS), help="UWCQL with its paper's loss and settings.")
     ] = None,
-    steps: Annotated[int | None, Option(help="How many updates to make.")] = None,
+    steps: Annotated[int | None, Option(help="How many updates to make. The dynamics model's follow.")] = None,
     seed: Annotated[int | None, Option(help="Equal seeds give equal weights on one machine.")] = None,
     device: DeviceOption = None,
     config: Annotated[
@@ -83,6 +84,7 @@ def train(
         references=references,
         **settings,
     )
+    _print_judgement(run)
     print(display.next_command("export", run, *display.env_option(env)))
 
 
@@ -106,3 +108,11 @@ def sweep(
     print(f"{result.table}\nThe table, its CSV and the learning curves are in {result.folder}")
     result.check_complete()
     print(display.next_command("export", result.outcomes[0].job.folder))
+
+
+def _print_judgement(run: Path) -> None:
+    from uwcql.trainer.runs.folder import RunFolder
+    from uwcql.trainer.runs.judgement import Judgement
+
+    if judgement := Judgement.of(RunFolder(run)):
+        print(display.judgement_report(judgement))

@@ -1,6 +1,6 @@
 """The report's figures, drawn from what `evaluate --json` prints and what a run logs.
 
-Only numbers are taken from those, never text.
+The only text taken from those is a sensor's name, which is drawn as it is.
 """
 
 import math
@@ -17,6 +17,7 @@ CURVES = {
     "mean_return": "return",
     "critic_loss": "critic loss",
     "actor_loss": "actor loss",
+    "imagined_reward": "reward of an imagined step",
     "q_value": "Q of the data's actions",
     "q_gap": "Q of rival actions, less the data's",
     "q_variance": "variance of Q",
@@ -39,6 +40,26 @@ def learning_curves(log: Sequence[Mapping[str, Any]], dataset_return: float | No
             axes.axhline(dataset_return, color="black", linestyle=":", label="the dataset's mean")
             axes.legend(frameon=False)
     figure.supxlabel("updates", fontsize="medium")
+    return figure
+
+
+def predictions(traces: Sequence[Mapping[str, Any]], check: Mapping[str, Any]) -> Figure:
+    """Each sensor's predictions over its logged values, and then the model's error by the steps that it looks ahead."""
+    figure, (*panels, errors) = _panels(len(traces) + 1, columns=2, height=1.8)
+    for axes, trace in zip(panels, traces, strict=True):
+        for key, colour, width in (("logged", FAINT, 2.5), ("predicted", HEALTHY, 1.0)):
+            pieces = np.array(trace[key], float)
+            steps = np.arange(pieces.shape[1]) + (pieces.shape[1] - 1) * np.arange(len(pieces))[:, None]
+            axes.plot(steps.T, pieces.T, color=colour, linewidth=width)[0].set_label(key)
+        axes.set_title(trace["sensor"], fontsize="medium", parse_math=False)
+    ahead = np.arange(1, check["steps"] + 1)
+    errors.plot(ahead, check["errors"], ".-", color=HEALTHY)
+    errors.plot(ahead, check["naive_errors"], ":", color="black", label="a guess with no dynamics")
+    errors.set_title("error in deviations, by steps ahead", fontsize="medium")
+    errors.set_ylim(bottom=0)
+    errors.locator_params("x", integer=True)
+    handles = [*panels[0].get_legend_handles_labels()[0], *errors.get_legend_handles_labels()[0]]
+    figure.legend(handles=handles, loc="outside upper center", ncols=3, frameon=False)
     return figure
 
 

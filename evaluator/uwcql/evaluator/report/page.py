@@ -25,11 +25,12 @@ def write_report(
     evaluation: Mapping[str, Any] | None = None,
     run: Mapping[str, Any] | None = None,
     log: Sequence[Mapping[str, Any]] = (),
+    judgement: Mapping[str, Any] | None = None,
 ) -> None:
     """Write the HTML page to `out`.
 
-    `evaluation` is what `evaluate --json` prints, `run` is what `inspect` says of a run, and `log` is that run's
-    metrics.
+    `evaluation` is what `evaluate --json` prints, `run` is what `inspect` says of a run, `log` is that run's
+    metrics, and `judgement` what its dynamics model said.
     """
     check_suffix(out, ".html")
     environment = jinja2.Environment(
@@ -43,7 +44,9 @@ def write_report(
     }
     template = environment.from_string((resources.files(__package__) / "page.html").read_text(encoding="utf-8"))
     try:
-        page = template.render(title=title, evaluation=evaluation, run=run, log=log, charts=charts, digits=digits)
+        page = template.render(
+            title=title, evaluation=evaluation, run=run, log=log, judgement=judgement, charts=charts, digits=digits
+        )
     except (LookupError, TypeError, ValueError, ArithmeticError, jinja2.UndefinedError) as error:
         raise UwcqlError(
             f"{title} is damaged, or is not a run or what `evaluate --json` prints: {first_line(error)}"

@@ -80,7 +80,7 @@ class Agent(nn.Module):
         self.algorithm, self.config, self.has_critics = algorithm, config, algorithm.critic_loss is not None
         generator = torch.Generator().manual_seed(config.seed)
         self.scales = Scales(card.observation_size, card.action_low[:], card.action_high[:], card.history)
-        self._layout, sizes = MemoryLayout(card), (self.scales.state_size, card.action_size)
+        self.layout, sizes = MemoryLayout(card), (self.scales.state_size, card.action_size)
         self.actor = (
             SteppingActor(self.scales, config.actor_width, generator)
             if card.history and algorithm.actor is Actor
@@ -123,7 +123,7 @@ class Agent(nn.Module):
 
     def chooser(self) -> ChooseActions:
         """`choose` for one call of `roll_out`. It remembers each episode's past."""
-        layout, pasts = self._layout, dict[int, Floats]()
+        layout, pasts = self.layout, dict[int, Floats]()
         places, blank = layout.next_past_places(), np.zeros(layout.past_size, np.float32)
 
         def choose(observations: Floats, lanes: list[int]) -> Floats:

@@ -14,4 +14,5 @@ ALGORITHM = Algorithm(
     actor_loss,
     # Cloning has no published recipe to keep to, so it keeps the default's learning rate and decay.
     defaults={"return_preference": 0.0, "opening_preference": 0.0},
+    own_settings=("one_route",),
 )

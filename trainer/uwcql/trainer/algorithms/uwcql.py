@@ -1,4 +1,7 @@
-"""The default recipe: a conservative critic weighted by its own variance, and an actor that clones nudged actions."""
+"""The default recipe's losses on logged steps: a conservative critic weighted by its own variance, and cloning.
+
+`uwcql.trainer.improving` has its imagined steps.
+"""
 
 import math
 
@@ -41,9 +44,11 @@ def critic_loss(agent: Agent, batch: Batch, generator: Generator) -> tuple[Tenso
 
 
 def actor_loss(agent: Agent, batch: Batch, _: Generator) -> tuple[Tensor, Metrics]:
-    """Clone the logged actions, each moved a little towards a higher Q."""
+    """Clone the logged actions, each moved towards a higher Q if there is a `nudge_size`."""
     config = agent.config
     actions = agent.actor(batch.observations)
+    if not config.nudge_size:
+        return agent.cloning_loss(actions, batch.actions), {}
     probes = actions.detach().requires_grad_()
     values = agent.critics(batch.observations, probes).amin(0)
     (slopes,) = torch.autograd.grad(values.sum(), probes)
@@ -88,6 +93,10 @@ ALGORITHM = Algorithm(
         "sampled_actions",
         "sample_noise",
         "uncertainty_weights",
+        "imagined_share",
+        "tie_weight",
+        "trust_weights",
+        "one_route",
         "nudge_size",
         "nudge_urgency",
         "nudge_limit",

@@ -1,1 +1,1 @@
-"""A model of the plant, learned from logged steps: what follows an action, and which action led to what followed."""
+"""Models of the plant, learned from logged steps: an ensemble to imagine in, and the detector's small pair."""

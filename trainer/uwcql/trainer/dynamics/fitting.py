@@ -6,17 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from uwcql.trainer.data.dataset import ROUNDING
+from uwcql.trainer.dynamics.descent import BATCH_SIZE, FREEDOM, WHITENING_RIDGE, descend, student_loss, whitening_of
 from uwcql.trainer.dynamics.model import Correction, DynamicsModel, Predictor, step_variables
 from uwcql.trainer.hardware.cpu import cpu_precision, keep_freed_memory
-from uwcql.trainer.optimizers.soap import Soap
 
-BATCH_SIZE, LEARNING_RATE, WARM_UP_STEPS = 1024, 2e-2, 30
-# More passes over a small dataset would take as long as a large one, and learn it by heart.
-MAX_PASSES = 100
-# Nearly Gaussian: with heavier tails a model gives up on impacts, which then look like faults.
-FREEDOM = 30
-# Inputs that hardly vary are not blown up to the size of the others.
-WHITENING_RIDGE = 0.03
 # What a linear model leaves unexplained counts as at least this, so that exact relations do not magnify rounding.
 LEAST_RESIDUAL = 1e-3
 
@@ -52,43 +45,31 @@ def fit_dynamics(
     return model.requires_grad_(False)
 
 
-def student_loss(errors: Tensor, deviations: Tensor, freedom: float) -> Tensor:
-    """The mean negative log density of Student's t, less its constant.
-
-    Args:
-        errors: (rows, size), what happened less what was predicted.
-        deviations: (rows, size), the predicted scale of each error. Above 0.
-        freedom: the degrees of freedom. The fewer, the less an outlier counts.
-    """
-    return ((freedom + 1) / 2 * torch.log1p((errors / deviations).square() / freedom) + deviations.log()).mean()
-
-
 def fit_correction(variables: Tensor, whitening: Tensor, targets: Tensor, steps: int, seed: int) -> Correction:
     """A network that predicts `targets` (rows, outputs) from `variables @ whitening`, and takes `variables`."""
     generator, precision = torch.Generator().manual_seed(seed), getattr(torch, cpu_precision())
     inputs = (variables @ whitening).to(precision)
     network = Correction(inputs.shape[1], targets.shape[1])
-    for layer in network.layers:
+    for layer in network.network.layers:
         shape = layer.get_parameter("weight").shape
         layer.weight = nn.Parameter((2 * torch.rand(shape, generator=generator) - 1) / shape[1] ** 0.5)
-    optimizer = Soap(list(network.parameters()), precision)
-    steps = min(steps, WARM_UP_STEPS + MAX_PASSES * len(inputs) // BATCH_SIZE)
-    for step in range(steps):
+
+    def batch_loss() -> Tensor:
         rows = torch.randint(len(inputs), (BATCH_SIZE,), generator=generator)
         missed = network(inputs.index_select(0, rows), targets.index_select(0, rows))
-        rate = LEARNING_RATE * min(1, (step + 1) / WARM_UP_STEPS) * (1 - step / steps)
-        optimizer.minimize(student_loss(missed.errors, missed.deviations(), FREEDOM), rate)
+        return student_loss(missed.errors, missed.deviations(), FREEDOM)
+
+    descend(network, batch_loss, steps, len(inputs))
     # With the whitening folded into its first layer, the network takes the variables themselves.
-    first = network.layers[0]
+    first = network.network.layers[0]
     first.weight = nn.Parameter((whitening @ first.get_parameter("weight").detach()[0]).unsqueeze(0))
     return network
 
 
 def _whitening(covariance: Tensor, given: Tensor) -> Tensor:
     """The matrix that takes all the variables to decorrelated copies of the `given` ones."""
-    variances, directions = torch.linalg.eigh(covariance[given][:, given])
-    whitening = covariance.new_zeros(len(given), len(variances))
-    whitening[given] = (directions * (variances + WHITENING_RIDGE).rsqrt()) @ directions.T
+    whitening = covariance.new_zeros(len(given), int(given.sum()))
+    whitening[given] = whitening_of(covariance[given][:, given], WHITENING_RIDGE)
     return whitening.float()
 
 

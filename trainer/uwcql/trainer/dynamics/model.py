@@ -1,14 +1,13 @@
 """The dynamics model. It takes and gives the environment's units, so it needs no run and no policy."""
 
 from collections.abc import Mapping
-from itertools import pairwise
 from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from uwcql.trainer.networks.layers import Dense
+from uwcql.trainer.networks.layers import Smooth
 from uwcql.trainer.networks.past import INPUT_LIMIT
 
 WIDTH, DEPTH = 128, 3
@@ -44,13 +43,11 @@ class Correction(nn.Module):
 
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
-        self.layers = nn.ModuleList(Dense(1, *sizes) for sizes in pairwise([inputs, *[WIDTH] * DEPTH, 2 * outputs]))
+        self.network = Smooth([inputs, *[WIDTH] * DEPTH, 2 * outputs])
 
     def forward(self, values: Tensor, linear_errors: Tensor) -> Errors:
         """From inputs (rows, inputs) and the linear fit's errors (rows, outputs) to the errors that are left."""
-        for depth, layer in enumerate(self.layers):
-            values = layer(functional.silu(values) if depth else values)
-        expected, spreads = values.float().chunk(2, dim=1)
+        expected, spreads = self.network(values).chunk(2, dim=1)
         return Errors(linear_errors - expected, spreads)
 
 

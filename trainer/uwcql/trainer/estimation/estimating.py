@@ -1,74 +1,88 @@
-"""`estimate`: a policy's discounted value from logged data alone, beside that of the logged behaviour."""
+"""`estimate`: what policies would earn, from logged data alone, beside what the logged behaviour did."""
 
-import math
-from dataclasses import dataclass
+import os
+from collections.abc import Sequence
 from pathlib import Path
+from typing import overload
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from uwcql.evaluator.statistics import critical_t
 from uwcql.protos.errors import UwcqlError
-from uwcql.protos.memory import MemoryLayout
-from uwcql.protos.tensors import Floats
+from uwcql.protos.policy_pb2 import ModelCard, TrainingSummary
 from uwcql.serving import LocalPolicy
 from uwcql.support import defaults
 from uwcql.trainer.data.columns import Columns
-from uwcql.trainer.data.dataset import Dataset
-from uwcql.trainer.data.episodes import Episodes
+from uwcql.trainer.data.holding_out import held_out_rows, held_out_steps, stretches_needed
 from uwcql.trainer.data.loading import Source, load_for_policy
-from uwcql.trainer.data.windows import Windows
-from uwcql.trainer.estimation.behaviour import logged_value
-from uwcql.trainer.estimation.fitted_q import MEMBERS, FittedQ, Transitions
-from uwcql.trainer.estimation.support import supported_share
-from uwcql.trainer.hardware.cpu import cpu_precision, keep_freed_memory, using_threads
-from uwcql.trainer.networks.scales import Scales
+from uwcql.trainer.dynamics.ensemble import MEMBERS_A_ROLE, Ensemble
+from uwcql.trainer.dynamics.logged import Logged
+from uwcql.trainer.dynamics.rollouts import Lanes
+from uwcql.trainer.hardware.cpu import keep_freed_memory, using_threads
+from uwcql.trainer.judging.judge import Judge
+from uwcql.trainer.judging.verdicts import Estimate, estimate_from
 
-MAX_ROWS, MAX_STARTS, SUPPORT_ROWS = 300_000, 5000, 100_000
 LEAST_ROWS = 100
-# With a long history, fewer rows are taken, so that their pasts have no more values than this.
-MAX_GATHERED_VALUES = 2 * 10**7
-EVEN_SHARE = 0.25
-# Below this support, the estimates in docs/benchmarks/estimates.md were mostly far too high.
-LEAST_SUPPORT = 0.85
-# With fewer episodes than this, stretches of them count as episodes too.
-LEAST_STARTS = 10
-# A horizon ends where rewards count for less than this.
-NEGLIGIBLE = 1e-3
 
 
-@dataclass(frozen=True)
-class Estimate:
-    """The value of a policy, and that of the logged behaviour.
-
-    Values are discounted sums over `horizon` steps from the data's starts. Intervals are 95% ones.
-    """
-
-    value: float
-    value_interval: tuple[float, float]
-    behaviour_value: float
-    behaviour_interval: tuple[float, float]
-    support: float
-    is_supported: bool
-    discount: float
-    horizon: int
-
-
+@overload
 def estimate(
     policy: str | Path,
+    dataset: Source,
+    discount: float = ...,
+    steps: int = ...,
+    seed: int = ...,
+    columns: Columns | None = ...,
+    reward: str | None = ...,
+) -> Estimate: ...
+@overload
+def estimate(
+    policy: list[str] | list[Path],
+    dataset: Source,
+    discount: float = ...,
+    steps: int = ...,
+    seed: int = ...,
+    columns: Columns | None = ...,
+    reward: str | None = ...,
+) -> list[Estimate]: ...
+def estimate(
+    policy: str | Path | Sequence[str | Path],
     dataset: Source,
     discount: float = defaults.ESTIMATE_DISCOUNT,
     steps: int = defaults.ESTIMATE_STEPS,
     seed: int = defaults.SEED,
     columns: Columns | None = None,
     reward: str | None = None,
-) -> Estimate:
-    if not (0 < discount < 1 and steps >= 1 and 0 <= seed < 2**32):
-        raise UwcqlError("The discount must lie between 0 and 1, the steps be 1 or more, and the seed 0 or more.")
-    judged = LocalPolicy(policy)
-    data, card = load_for_policy(dataset, judged.card, columns, reward), judged.card
+) -> Estimate | list[Estimate]:
+    """Judge a policy file in a dynamics model of `dataset`, which gets up to `steps` updates.
+
+    A list of files shares one model, and gives a list of estimates in the same order. The data is read as the first
+    policy's was.
+    """
+    if not (0 < discount <= 1 and steps >= 1 and 0 <= seed < 2**32):
+        raise UwcqlError("The discount must be above 0 and at most 1, the steps 1 or more, and the seed 0 or more.")
+    paths = [policy] if isinstance(policy, str | os.PathLike) else list(policy)
+    if not paths:
+        raise UwcqlError("Name one policy file or more to estimate.")
+    policies = [LocalPolicy(path) for path in paths]
+    orders = [_column_orders(each.card, policies[0].card, path) for each, path in zip(policies, paths, strict=True)]
+    keep_freed_memory()
+    judge = _judge(policies[0].card, dataset, discount, steps, seed, columns, reward)
+    with using_threads(1):
+        estimates = [_estimate(each, *order, judge) for each, order in zip(policies, orders, strict=True)]
+    return estimates[0] if isinstance(policy, str | os.PathLike) else estimates
+
+
+def _judge(
+    first: ModelCard,
+    source: Source,
+    discount: float,
+    steps: int,
+    seed: int,
+    columns: Columns | None,
+    reward: str | None,
+) -> Judge:
+    data, card = load_for_policy(source, first, columns, reward), ModelCard()
     if not data.has_rewards:
         raise UwcqlError(
             f"{data.name} has no reward to estimate. Give --reward a formula, or say --column reward=NAME."
@@ -77,99 +91,33 @@ def estimate(
         raise UwcqlError(
             f"{data.name} has {len(data.rewards)} transitions, and an estimate needs {LEAST_ROWS} or more."
         )
-    horizon = _horizon(data, discount)
-    rng, generator = np.random.default_rng(seed), torch.Generator().manual_seed(seed)
-    stretches = _starts(data, horizon)
-    starts, lengths = (part[:MAX_STARTS] for part in rng.permutation(stretches, axis=1))
-    behaviour = logged_value(data, starts, lengths, discount, rng)
-    scales = Scales(card.observation_size, card.action_low[:], card.action_high[:], card.history)
-    scales.fit(data, scale_rewards=True)
-
-    windows = Windows(data, card.history)
-    most_rows = min(MAX_ROWS, MAX_GATHERED_VALUES // max(1, MemoryLayout(card).past_size))
-
-    def seen(rows: NDArray[np.int64], after: bool = False) -> tuple[Floats, Floats]:
-        """These steps' observations and their pasts, or those `after` the steps."""
-        if after:
-            return data.next_observations[rows], windows.after(rows)
-        return data.observations[rows], windows.before(rows)
-
-    def states(observations: Floats, pasts: Floats) -> Tensor:
-        exact = scales.states(torch.from_numpy(observations), torch.from_numpy(pasts))
-        return exact if card.history else exact.to(getattr(torch, cpu_precision()))
-
-    def logged_actions(rows: NDArray[np.int64]) -> Tensor:
-        return scales.normalize_actions(torch.from_numpy(data.actions[rows])).clamp(-1, 1)
-
-    def own_actions(observations: Floats, pasts: Floats) -> Tensor:
-        return scales.normalize_actions(torch.from_numpy(judged.model.actions_after(observations, pasts)))
-
-    rows = _draw_rows(data, stretches[0], discount, most_rows, rng)
-    following = seen(rows, after=True)
-    transitions = Transitions(
-        observations=states(*seen(rows)),
-        actions=logged_actions(rows),
-        rewards=torch.from_numpy(data.rewards[rows]) / scales.reward_scale,
-        next_observations=states(*following),
-        next_actions=own_actions(*following),
-        goes_on=torch.from_numpy(~data.terminals[rows]).float(),
-        episodes=torch.from_numpy(stretches[0].searchsorted(rows, "right")),
-    )
-    del following
-    keep_freed_memory()
-    with using_threads(1):
-        fitted = FittedQ(transitions, discount, horizon, steps, generator)
-        first = seen(starts)
-        values = (fitted.values(states(*first), own_actions(*first)) * scales.reward_scale).numpy()
-        some = rng.permutation(len(data.rewards))[: min(SUPPORT_ROWS, most_rows)]
-        chosen = own_actions(*seen(some[: len(some) // 10]))
-        support = supported_share(states(*seen(some)), logged_actions(some), chosen, steps // 6, generator)
-
-    value = float(values.mean())
-    if not math.isfinite(value):
-        raise UwcqlError("The estimate diverged. Try a lower --discount.")
-    # Each member is one bootstrap draw, so their deviation is itself the standard error.
-    error = math.hypot(values.mean(1).std(ddof=1), values.mean(0).std() / len(starts) ** 0.5)
-    margin = critical_t(MEMBERS - 1) * error
-    return Estimate(
-        value,
-        (value - margin, value + margin),
-        *behaviour,
-        support,
-        support >= LEAST_SUPPORT,
-        discount,
-        horizon,
-    )
+    card.CopyFrom(first)
+    card.reward_formula = reward or first.reward_formula
+    holding = TrainingSummary(seed=seed, held_out_stretches=stretches_needed(data, held_out_steps(data)))
+    logged = Logged(data, held_out_rows(data, holding))
+    threads = min(torch.get_num_threads(), MEMBERS_A_ROLE)
+    # It has the role of a run's judge, and so never the seed of a model that taught a policy.
+    with Ensemble(logged, card, ["judge"], steps=steps, seed=seed, threads=threads) as ensemble, using_threads(1):
+        return Judge(ensemble.world("judge"), discount, seed)
 
 
-def _draw_rows(
-    data: Dataset, starts: NDArray[np.int64], discount: float, most: int, rng: np.random.Generator
-) -> NDArray[np.int64]:
-    """The rows to fit on, drawn mostly from early in the episodes.
-
-    The value rests on those steps, and the data passes through them only once.
-    """
-    rows = np.arange(len(data.rewards))
-    early = discount ** Episodes(np.diff(starts, append=len(rows))).ages()
-    chances = (1 - EVEN_SHARE) * early / early.sum() + EVEN_SHARE / len(rows)
-    return rng.choice(rows, min(most, 3 * len(rows)), p=chances)
+def _column_orders(card: ModelCard, first: ModelCard, path: str | Path) -> tuple[list[int], list[int]]:
+    """Where this policy's observations and actions lie among those of the first."""
+    own = list(card.observation_names), list(card.action_names) or [*map(str, range(card.action_size))]
+    wanted = list(first.observation_names), list(first.action_names) or [*map(str, range(first.action_size))]
+    for kind, names, others in zip(("observations", "actions"), own, wanted, strict=True):
+        if sorted(names) != sorted(others):
+            raise UwcqlError(f"{path} has other {kind} than the first policy. Estimate it by itself.")
+    return [wanted[0].index(name) for name in own[0]], [wanted[1].index(name) for name in own[1]]
 
 
-def _horizon(data: Dataset, discount: float) -> int:
-    """How many steps a value sums: as many as several episodes have, or until the discount makes them negligible."""
-    longest = np.sort(data.episode_lengths)[::-1]
-    reach = longest[min(LEAST_STARTS, len(longest)) // 2]
-    return max(1, min(int(reach), math.ceil(math.log(NEGLIGIBLE, discount))))
+def _estimate(policy: LocalPolicy, sensors: list[int], actions: list[int], judge: Judge) -> Estimate:
+    layout, one_step = policy.model.memory_layout, [*sensors, *(len(sensors) + index for index in actions)]
+    steps = [lag * len(one_step) + place for lag in range(layout.history) for place in one_step]
+    in_past, back = [*steps, *range(len(steps), layout.past_size)], torch.tensor(actions).argsort()
 
+    def act(lanes: Lanes) -> Tensor:
+        seen = lanes.observations.numpy().take(sensors, 1), lanes.seen_past(layout.past_size).numpy().take(in_past, 1)
+        return torch.from_numpy(policy.model.actions_after(*seen))[:, back]
 
-def _starts(data: Dataset, horizon: int) -> NDArray[np.int64]:
-    """The first row and the length, up to the horizon, of each stretch whose value counts, as (2, stretches).
-
-    The stretches are the episodes, or pieces of them if there are too few, or if they are only parts of one run.
-    """
-    episodes = data.episodes
-    starts, ends = episodes.starts[episodes.lengths > 0], episodes.ends[episodes.lengths > 0]
-    if len(starts) < LEAST_STARTS or data.is_one_run:
-        starts = np.concatenate([np.arange(start, end, horizon) for start, end in zip(starts, ends, strict=True)])
-        ends = ends[ends.searchsorted(starts, "right")]
-    return np.stack([starts, np.minimum(ends - starts, horizon)])
+    return estimate_from(judge.run(act, layout.history), judge)

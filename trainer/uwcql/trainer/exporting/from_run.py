@@ -17,7 +17,7 @@ from uwcql.trainer.data.dataset import Dataset
 from uwcql.trainer.data.steps import DatasetSteps
 from uwcql.trainer.detector.novelty import Novelty
 from uwcql.trainer.detector.own_episodes import OwnEpisodes
-from uwcql.trainer.detector.surprise import Surprise
+from uwcql.trainer.detector.surprise import Surprise, watched_errors
 from uwcql.trainer.dynamics.model import DynamicsModel
 from uwcql.trainer.exporting.checking import check_actor, check_policy
 from uwcql.trainer.exporting.parts import ActorPart, CriticPart, DetectorPart, trace_parts
@@ -89,7 +89,8 @@ def _actor_file(agent: Agent, card: ModelCard, data: KeptData) -> bytes:
 def _policy_file(run: RunFolder, agent: Agent, card: ModelCard, data: KeptData, scratch: Path) -> bytes:
     dynamics, healthy, calibrated_on = _dynamics_and_healthy_episodes(run, agent, card, data)
     novelty = Novelty(agent.scales, agent.feature_layer(), data.observations, data.actions, data.pasts)
-    parts: dict[str, Part] = {"actor": ActorPart(agent), "detector": DetectorPart(novelty, Surprise(dynamics))}
+    surprise = Surprise(dynamics, watched_errors(data.observations, data.actions, data.next_observations))
+    parts: dict[str, Part] = {"actor": ActorPart(agent), "detector": DetectorPart(novelty, surprise)}
     if critic := CriticPart(agent) if agent.has_critics else None:
         parts["critic"] = critic
     card.absent_outputs[:] = () if critic else Q_OUTPUTS

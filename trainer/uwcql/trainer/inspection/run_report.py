@@ -16,6 +16,7 @@ from uwcql.support import defaults
 from uwcql.trainer.exporting.from_run import OWN_ROLLOUTS, export
 from uwcql.trainer.inspection.run_summary import summarize_run
 from uwcql.trainer.runs.folder import RunFolder
+from uwcql.trainer.runs.judgement import Judgement
 from uwcql.trainer.runs.last_export import export_name
 
 logger = logging.getLogger(__name__)
@@ -41,7 +42,9 @@ def report_run(
     else:
         reason = "has no environment" if summary["state"] == "finished" else f"is {summary['state']}"
         logger.info("The run %s, so the report has no episodes.", reason)
-    write_report(out, run.path.resolve().name, evaluation, summary, run.logged())
+    judgement = Judgement.of(run)
+    judged = judgement.model_dump() if judgement else None
+    write_report(out, run.path.resolve().name, evaluation, summary, run.logged(), judged)
 
 
 def _last_export(run: RunFolder, environment: Environment) -> LocalPolicy | None:

@@ -1,11 +1,14 @@
-"""The one kind of layer that every network is made of."""
+"""The one kind of layer that every network is made of, and a plain stack of them."""
 
 import copy
 import math
+from collections.abc import Sequence
+from itertools import pairwise
 from typing import Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 
 class Dense(nn.Module):
@@ -35,3 +38,27 @@ class Dense(nn.Module):
         layer = copy.deepcopy(self)
         layer.weight, layer.bias = (nn.Parameter(part[index, None].clone()) for part in (self.weight, self.bias))
         return layer.requires_grad_(False)
+
+
+class Smooth(nn.Module):
+    """`members` networks with SiLU between their layers, so that their slopes are worth following.
+
+    The layers run in the precision of the input, and the output is float32.
+    """
+
+    def __init__(self, sizes: Sequence[int], generator: torch.Generator | None = None, members: int = 1) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(Dense(members, *pair, generator) for pair in pairwise(sizes))
+
+    @classmethod
+    def joined(cls, stored: Sequence[dict[str, Tensor]], precision: torch.dtype) -> Self:
+        """The networks whose `state_dict`s these are, as the members of one that is not trained."""
+        weights = [stored[0][f"layers.{depth}.weight"] for depth in range(len(stored[0]) // 2)]
+        network = cls([weights[0].shape[1], *(weight.shape[2] for weight in weights)], members=len(stored))
+        network.load_state_dict({name: torch.cat([each[name] for each in stored]) for name in stored[0]})
+        return network.to(precision).requires_grad_(False)
+
+    def forward(self, values: Tensor) -> Tensor:
+        for depth, layer in enumerate(self.layers):
+            values = layer(functional.silu(values) if depth else values)
+        return values.float()

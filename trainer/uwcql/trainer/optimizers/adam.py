@@ -12,8 +12,9 @@ from torch.optim.adam import adam
 class Adam(nn.Module):
     learning_rate: Tensor  # a tensor, so that a captured update sees it change
 
-    def __init__(self, network: nn.Module, learning_rate: float) -> None:
+    def __init__(self, network: nn.Module, learning_rate: float, betas: tuple[float, float] = (0.9, 0.999)) -> None:
         super().__init__()
+        self._betas = betas
         self._weights: list[Tensor] = list(network.parameters())
         self.register_buffer("learning_rate", torch.tensor(learning_rate), persistent=False)
         for name, weight in network.named_parameters():
@@ -29,5 +30,6 @@ class Adam(nn.Module):
         with torch.no_grad():
             adam(
                 self._weights, gradients, state[0::3], state[1::3], [], state[2::3],
-                fused=True, amsgrad=False, beta1=0.9, beta2=0.999, lr=rate, weight_decay=0, eps=1e-8, maximize=False,
+                fused=True, amsgrad=False, beta1=self._betas[0], beta2=self._betas[1], lr=rate,
+                weight_decay=0, eps=1e-8, maximize=False,
             )  # fmt: skip

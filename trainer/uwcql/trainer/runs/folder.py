@@ -24,7 +24,7 @@ from uwcql.support import defaults
 from uwcql.support.atomic_files import is_free, staged
 from uwcql.support.out_of_memory import raise_if_out_of_memory
 from uwcql.trainer.algorithms.agent import Agent
-from uwcql.trainer.algorithms.recipes import ALGORITHMS, parse_config, used_settings
+from uwcql.trainer.algorithms.recipes import ALGORITHMS, algorithms_that_read, parse_config, used_settings
 from uwcql.trainer.runs.kept_data import KeptData
 from uwcql.trainer.runs.last_trained import is_of_a_sweep, last_trained, note_trained
 from uwcql.trainer.settings.config import TrainConfig
@@ -32,13 +32,20 @@ from uwcql.trainer.settings.parsing import FORMAT_KEY, read_settings
 
 logger = logging.getLogger(__name__)
 
-RUN_FORMAT_VERSION = 2
+RUN_FORMAT_VERSION = 3
+# For each version, the settings that it added, with the values that runs of earlier versions behave by.
+ADDED_SETTINGS: dict[int, dict[str, Any]] = {
+    2: {"history": 0},
+    3: {"one_route": False, "model_share": 0.0, "imagined_share": 0.0},
+}
 
 CONFIG = defaults.RUN_SETTINGS
 CARD = "card.json"
 KEPT_DATA = "sample.safetensors"
 CHECKPOINT = "checkpoint.safetensors"
 DYNAMICS = "dynamics.safetensors"
+ENSEMBLE = "ensemble"
+JUDGEMENT = "judgement.json"
 METRICS = "metrics.jsonl"
 TENSORBOARD = "tensorboard"
 DIVERGED = "diverged.txt"
@@ -118,10 +125,10 @@ class RunFolder:
 
     def create(self, config: TrainConfig, card: ModelCard, data: KeptData, first: Checkpoint) -> None:
         settings = {FORMAT_KEY: RUN_FORMAT_VERSION, **used_settings(config)}
-        self._write(CONFIG, tomli_w.dumps(settings).encode())
-        self._write(CARD, card_to_json(card).encode())
-        self._write(KEPT_DATA, safetensors.torch.save(data.tensors()))
-        self._write(METRICS, b"")
+        self.write(CONFIG, tomli_w.dumps(settings).encode())
+        self.write(CARD, card_to_json(card).encode())
+        self.write(KEPT_DATA, safetensors.torch.save(data.tensors()))
+        self.write(METRICS, b"")
         self.save(first)
 
     def config(self) -> TrainConfig:
@@ -132,7 +139,11 @@ class RunFolder:
             raise UwcqlError(
                 f"{self.path} has run format {version}, and this uwcql reads up to {RUN_FORMAT_VERSION}. Upgrade uwcql."
             )
-        return parse_config({"history": 0} | settings)  # version 1 had no such setting
+        recipe = parse_config(settings).recipe
+        for added_in, added in ADDED_SETTINGS.items():
+            if version < added_in:
+                settings |= {name: value for name, value in added.items() if recipe in algorithms_that_read(name)}
+        return parse_config(settings)
 
     def card(self) -> ModelCard:
         return card_from_json((self.path / CARD).read_text(encoding="utf-8", errors="replace"), self.path)
@@ -161,7 +172,7 @@ class RunFolder:
             "saved_at": str(time.time()),
             "metrics_bytes": str((self.path / METRICS).stat().st_size),
         }
-        self._write(CHECKPOINT, safetensors.torch.save(checkpoint.tensors, metadata))
+        self.write(CHECKPOINT, safetensors.torch.save(checkpoint.tensors, metadata))
         note_trained(self.path)
 
     def log(self, record: Mapping[str, float | None]) -> None:
@@ -178,7 +189,7 @@ class RunFolder:
             file.truncate(min(kept, file.seek(0, os.SEEK_END)))
 
     def mark_diverged(self, message: str) -> None:
-        self._write(DIVERGED, f"{message}\n".encode())
+        self.write(DIVERGED, f"{message}\n".encode())
 
     def check_not_diverged(self) -> None:
         if (self.path / DIVERGED).exists():
@@ -187,9 +198,9 @@ class RunFolder:
     def keep_if_possible(self, name: str, content: bytes) -> None:
         """Write a file that only saves later work. A failure, as on a read-only or full disk, is ignored."""
         with suppress(OSError):
-            self._write(name, content)
+            self.write(name, content)
 
-    def _write(self, name: str, content: bytes) -> None:
+    def write(self, name: str, content: bytes) -> None:
         with staged(self.path / name) as path:
             path.write_bytes(content)
 

@@ -1,7 +1,7 @@
 """A run's dynamics model, which is fitted once and then read from its folder."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from importlib.metadata import version
 
@@ -12,7 +12,17 @@ from uwcql.protos.errors import UwcqlError
 from uwcql.trainer.dynamics.fitting import fit_dynamics
 from uwcql.trainer.dynamics.model import DynamicsModel
 from uwcql.trainer.hardware.cpu import cpu_precision
-from uwcql.trainer.runs.folder import DYNAMICS, RunFolder
+from uwcql.trainer.runs.folder import DYNAMICS, ENSEMBLE, RunFolder
+
+
+def kept_part(run: RunFolder, name: str, fit: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
+    """A part of the run's ensemble. One that is missing or damaged is fitted, which always gives the same."""
+    path = f"{ENSEMBLE}/{name}.safetensors"
+    with suppress(OSError, UwcqlError):
+        return run.read_tensors(path)[0]
+    tensors = {key: tensor.contiguous().clone() for key, tensor in fit().items()}
+    run.keep_if_possible(path, safetensors.torch.save(tensors))
+    return tensors
 
 
 def dynamics_of(run: RunFolder, rows: Sequence[Tensor], steps: int, seed: int) -> DynamicsModel:

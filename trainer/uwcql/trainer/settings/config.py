@@ -11,6 +11,8 @@ from uwcql.trainer.data.columns import checked_columns
 from uwcql.trainer.data.formula import Formula
 
 MAX_HISTORY = 256
+# After the imagined steps, this share of a run's updates trains the critic for the actor that was kept.
+CRITIC_SHARE = 0.4
 
 
 class TrainConfig(BaseModel):
@@ -38,6 +40,12 @@ class TrainConfig(BaseModel):
     return_preference: float = Field(12.0, ge=0, le=50)
     opening_share: float = Field(0.25, ge=0, le=1)
     opening_preference: float = Field(2.0, ge=0, le=1000)
+    one_route: bool = True
+
+    model_share: float = Field(0.3, ge=0, le=100)
+    imagined_share: float = Field(0.08, ge=0, le=0.5)
+    tie_weight: float = Field(1.0, ge=0)
+    trust_weights: bool = True
 
     critic_width: int = Field(128, ge=8, le=2048)
     critic_learning_rate: float = Field(1e-3, gt=0)
@@ -59,7 +67,7 @@ class TrainConfig(BaseModel):
     dropout_samples: int = Field(16, ge=2, le=256)
     ensemble_size: int = Field(0, ge=0, le=64)
 
-    nudge_size: float = Field(30.0, ge=0)
+    nudge_size: float = Field(0.0, ge=0)
     nudge_urgency: float = Field(10.0, ge=0)
     nudge_limit: float = Field(1.0, gt=0)
 
@@ -87,6 +95,13 @@ class TrainConfig(BaseModel):
     def recipe(self) -> str:
         """The name of the algorithm to run."""
         return self.preset or self.algo
+
+    @property
+    def imagined_steps(self) -> range:
+        """The updates, counted from 1, that improve the policy in the dynamics model."""
+        count = round(self.imagined_share * self.steps) if self.recipe == "uwcql" and self.model_share else 0
+        end = 1 + self.steps - round(CRITIC_SHARE * self.steps)
+        return range(end - count, end)
 
     @field_validator("algo", "preset", "device", "precision", mode="before")
     @classmethod

@@ -15,11 +15,12 @@ from uwcql.trainer.training.replay import Replay
 
 
 class Parts(enum.Flag):
-    """The networks that an update moves. The targets move with the actor."""
+    """The networks that an update moves."""
 
     BEHAVIOUR = enum.auto()
     CRITIC = enum.auto()
     ACTOR = enum.auto()
+    TARGETS = enum.auto()
 
 
 class Learner(nn.Module):
@@ -52,12 +53,17 @@ class Learner(nn.Module):
         config = self.agent.config
         if self.agent.behaviour and step <= config.behaviour_share * config.steps:
             return Parts.BEHAVIOUR
-        if self.agent.has_critics and step % config.actor_delay:
+        imagined = config.imagined_steps
+        if imagined and step >= imagined.stop:
+            return Parts.CRITIC | Parts.TARGETS
+        # A critic that nudges nothing can wait until there is a final actor to train it for.
+        only_clones = bool(imagined) and not config.nudge_size
+        if self.agent.has_critics and step % config.actor_delay and not only_clones:
             return Parts.CRITIC
         if config.actor_decay:
-            decay = (1 + math.cos(math.pi * step / (config.steps + 1))) / 2
+            decay = (1 + math.cos(math.pi * step / (imagined.start if imagined else config.steps + 1))) / 2
             self.actor_optimizer.learning_rate.fill_(config.actor_learning_rate * decay)
-        return Parts.CRITIC | Parts.ACTOR
+        return Parts.ACTOR if only_clones else Parts.CRITIC | Parts.ACTOR | Parts.TARGETS
 
     def update(self, parts: Parts, replay: Replay, generator: torch.Generator) -> Metrics:
         """One optimiser step for each of `parts`, each on a batch of its own. The metrics stay on the device."""
@@ -68,7 +74,7 @@ class Learner(nn.Module):
                 loss, extras = compute_loss(self.agent, batch, generator)
                 optimizer.minimize(loss)
                 metrics |= {f"{part.name}_loss".lower(): loss, **extras}
-        if Parts.ACTOR in parts and self.agent.has_critics:
+        if Parts.TARGETS in parts and self.agent.has_critics:
             with torch.no_grad():
                 torch._foreach_lerp_(self._target_weights, self._online_weights, self.agent.config.target_update_rate)
         return {name: values.detach() for name, values in metrics.items()}

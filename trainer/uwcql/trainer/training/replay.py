@@ -1,5 +1,6 @@
 """A dataset in normalised units, on the training device, to draw batches from."""
 
+import copy
 from collections.abc import Callable
 
 import numpy as np
@@ -8,18 +9,20 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from uwcql.protos.tensors import Floats
 from uwcql.trainer.algorithms.batch import Batch
+from uwcql.trainer.algorithms.recipes import algorithms_that_read
 from uwcql.trainer.data.dataset import Dataset
+from uwcql.trainer.data.merit import episode_weights, merits, openings
 from uwcql.trainer.data.windows import Windows, gather_pasts, takeover_counts
+from uwcql.trainer.hardware.cpu import using_threads
 from uwcql.trainer.networks.scales import Scales
 from uwcql.trainer.settings.config import TrainConfig
-from uwcql.trainer.training.merit import episode_weights, merits
+from uwcql.trainer.training.routes import off_route
 
 # The most logged steps that one row of a critic's batch may span.
 MAX_SPAN = 16
-# However long an episode lasts, its start is forgotten after this many steps.
-MAX_OPENING_STEPS = 250
+# The most updates for finding the places where the logged episodes part ways.
+ROUTE_STEPS = 1000
 
 
 class Replay:
@@ -28,7 +31,7 @@ class Replay:
             return torch.from_numpy(array).to(scales.reward_scale.device)
 
         precision = getattr(torch, config.precision)
-        openings = _openings(dataset, config.opening_share)
+        in_opening = openings(dataset, config.opening_share)
         self._rows = config.batch_size
         self.steps = Batch(
             observations=scales.normalize_observations(on_device(dataset.observations)).to(precision),
@@ -36,13 +39,20 @@ class Replay:
             rewards=on_device(dataset.rewards) / scales.reward_scale,
             next_observations=scales.normalize_observations(on_device(dataset.next_observations)).to(precision),
             discounts=on_device(~dataset.terminals) * config.discount,
-            openings=on_device(openings),
+            openings=on_device(in_opening),
         )
         self._pasts = _Pasts(dataset, scales, on_device) if scales.past else None
-        episode_merits, step_weights = merits(dataset), 1 + config.opening_preference * openings
-        self._actor_shares, self._critic_shares = (
-            on_device(_cumulative_shares(episode_weights(episode_merits, preference), dataset, step_weights))
+        episode_merits, step_weights = merits(dataset), 1 + config.opening_preference * in_opening
+        actor_weights, critic_weights = (
+            dataset.episodes.per_step(episode_weights(episode_merits, preference)) * step_weights
             for preference in (config.return_preference, config.critic_return_preference)
+        )
+        if config.one_route and config.recipe in algorithms_that_read("one_route"):
+            steps = min(ROUTE_STEPS, config.steps // 10, len(actor_weights) // 10)
+            with using_threads(1):
+                actor_weights *= ~off_route(dataset, copy.deepcopy(scales).cpu(), actor_weights, steps, config.seed)
+        self._actor_shares, self._critic_shares = (
+            on_device(_cumulative_shares(weights)) for weights in (actor_weights, critic_weights)
         )
         self._following = on_device(_following_steps(dataset))
         self._coming_rewards = functional.pad(self.steps.rewards, (0, MAX_SPAN - 1)).unfold(0, MAX_SPAN, 1)
@@ -119,19 +129,9 @@ class _Pasts:
         return torch.cat([normalized, self._scales.past_features(observations, pasts).to(normalized.dtype)], dim=1)
 
 
-def _openings(dataset: Dataset, share: float) -> Floats:
-    """For each step, `Batch.openings`."""
-    if not share:
-        return np.zeros_like(dataset.rewards)
-    episodes = dataset.episodes
-    spans = episodes.per_step((share * episodes.lengths).clip(max=MAX_OPENING_STEPS))
-    openings: Floats = (1 - episodes.ages() / spans).clip(min=0).astype(np.float32)
-    return openings
-
-
-def _cumulative_shares(weights: NDArray[np.float64], dataset: Dataset, step_weights: Floats) -> NDArray[np.float64]:
-    """For each step, the chance of drawing it or an earlier one. `weights` has one for each episode."""
-    totals = (dataset.episodes.per_step(weights) * step_weights).cumsum()
+def _cumulative_shares(weights: NDArray[np.float64]) -> NDArray[np.float64]:
+    """For each step, the chance of drawing it or an earlier one."""
+    totals = weights.cumsum()
     shares: NDArray[np.float64] = totals / totals[-1]
     return shares
 

@@ -22,6 +22,7 @@ from uwcql.trainer.data.holding_out import held_out_rows, held_out_steps, stretc
 from uwcql.trainer.data.loading import IN_MEMORY, Source, describe, load, load_dataset
 from uwcql.trainer.data.policy_data import policy_reading
 from uwcql.trainer.data.sources import listed
+from uwcql.trainer.dynamics.history_choice import history_for
 from uwcql.trainer.hardware.cpu import using_threads
 from uwcql.trainer.hardware.gpus import choose_device
 from uwcql.trainer.runs.folder import RunFolder
@@ -29,7 +30,6 @@ from uwcql.trainer.runs.kept_data import KeptData
 from uwcql.trainer.settings.automatic import AUTOMATIC, resolve_hardware
 from uwcql.trainer.settings.config import TrainConfig
 from uwcql.trainer.settings.giving import Config, given_settings
-from uwcql.trainer.training.history_choice import history_for
 from uwcql.trainer.training.loop import TrainingLoop
 
 logger = logging.getLogger(__name__)
@@ -105,7 +105,7 @@ def start_run(
     run = run or RunFolder.named_after(dataset.name)
     with using_threads(config.threads), run.locked():
         run.check_free()  # again, now that no other process can take it
-        loop = TrainingLoop(config, card, _for_training(dataset, card), run)
+        loop = TrainingLoop(config, card, dataset, held_out, run)
         run.create(config, card, KeptData.of(dataset, held_out, card), loop.checkpoint())
         del dataset  # the loop has its own, normalised copy
         loop.run(run.resume_command(typed_env))
@@ -138,7 +138,7 @@ def _resume(run: RunFolder, given: dict[str, Any], arrays: Source | None, typed_
         if checkpoint.step >= config.steps:
             logger.info("%s has already finished its %d steps.", run.path, config.steps)
             return
-        loop = TrainingLoop(config, card, _for_training(dataset, card), run)
+        loop = TrainingLoop(config, card, dataset, held_out_rows(dataset, card.training), run)
         del dataset
         loop.restore(checkpoint)
         run.rewind_log()
@@ -179,7 +179,3 @@ def _as_started_on(source: Source, config: TrainConfig, card: ModelCard) -> Data
         return None
     logger.warning("This run began with those rows in, and must keep them. A new run would learn a better policy.")
     return dataset
-
-
-def _for_training(dataset: Dataset, card: ModelCard) -> Dataset:
-    return dataset.select(~held_out_rows(dataset, card.training)) if card.training.held_out_steps else dataset

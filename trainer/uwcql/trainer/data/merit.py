@@ -1,10 +1,10 @@
-"""How well each episode was played, which decides how often its steps are drawn."""
+"""What decides how often a step is drawn: how well its episode was played, and how early in it the step comes."""
 
 import logging
 
 import numpy as np
 
-from uwcql.protos.tensors import Doubles
+from uwcql.protos.tensors import Doubles, Floats
 from uwcql.trainer.data.dataset import Dataset
 
 logger = logging.getLogger(__name__)
@@ -19,6 +19,8 @@ FREAK_RANGES = 5
 FEATURES = 64
 RIDGE = 0.1
 MAX_FITTED_EPISODES = 5000
+# However long an episode lasts, its start is forgotten after this many steps.
+MAX_OPENING_STEPS = 250
 
 
 def merits(dataset: Dataset) -> Doubles:
@@ -45,6 +47,16 @@ def episode_weights(merits: Doubles, preference: float) -> Doubles:
         if weights.sum() ** 2 >= min(LEAST_EPISODES, len(weights) / 2) * (weights @ weights):
             return weights
         preference *= 0.95
+
+
+def openings(dataset: Dataset, share: float) -> Floats:
+    """For each step, 1 at its episode's start, falling to 0 over this `share` of the episode."""
+    if not share:
+        return np.zeros_like(dataset.rewards)
+    episodes = dataset.episodes
+    spans = episodes.per_step((share * episodes.lengths).clip(max=MAX_OPENING_STEPS))
+    in_opening: Floats = (1 - episodes.ages() / spans).clip(min=0).astype(np.float32)
+    return in_opening
 
 
 def _without_freak_losses(returns: Doubles) -> Doubles:

@@ -1,0 +1,1 @@
+"""Improving a cloned policy on imagined steps, and choosing between the two."""

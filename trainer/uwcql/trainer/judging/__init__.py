@@ -1,0 +1,1 @@
+"""Judging policies by rollouts in a learned model, against what the log earned."""
