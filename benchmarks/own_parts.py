@@ -30,6 +30,7 @@ from uwcql.trainer.settings.automatic import resolve_hardware
 from uwcql.trainer.training import learner
 from uwcql.trainer.training.replay import Replay
 
+NUDGES = {"uwcql": {"nudge_size": 30}, "bc": {}}
 ROUNDS = 15
 FITTED_ROWS, JUDGED_ROWS = 80_000, 10_000
 FIRST_STEP = (
@@ -82,7 +83,7 @@ def compare_adam() -> None:
         return LibraryOptimizer(torch.optim.Adam(network.parameters(), torch.tensor(rate), fused=True))
 
     def two_updates(algo: str, optimizer: Callable[..., object]) -> Callable[[], object]:
-        config = resolve_hardware(parse_config({"algo": algo, "device": "cpu", "model_share": 0}))
+        config = resolve_hardware(parse_config({"algo": algo, "device": "cpu", "model_share": 0} | NUDGES[algo]))
         with mock.patch.object(learner, "Adam", optimizer):
             trained = learner.Learner(config, card)
         trained.agent.scales.fit(dataset, config.normalize_values)

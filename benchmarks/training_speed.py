@@ -21,12 +21,13 @@ from uwcql.support import defaults
 from uwcql.trainer import load_dataset
 from uwcql.trainer.algorithms.recipes import parse_config
 
+NUDGED = {"nudge_size": 30, "model_share": 0}
 # Each takes a few seconds.
 OURS = {
     "uwcql, `--algo cql`, float32": {"algo": "cql", "precision": "float32", "steps": 250},
     "uwcql, `--algo cql`": {"algo": "cql", "steps": 500},
-    "uwcql, default recipe, float32": {"precision": "float32", "steps": 1000},
-    "uwcql, default recipe": {"steps": 1500},
+    "uwcql, nudged, float32": NUDGED | {"precision": "float32", "steps": 1000},
+    "uwcql, nudged": NUDGED | {"steps": 1500},
 }
 PEERS = {"d3rlpy": "d3rlpy_cql.py", "TorchRL": "torchrl_cql.py"}
 PEER_STEPS = {"eager": 80, "compiled": 80, "compiled-bfloat16": 200}
