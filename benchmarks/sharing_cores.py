@@ -1,4 +1,4 @@
-"""Updates a second of a default training that has two cores to itself, and of two that share them.
+"""Updates a second of a training with nudges that has two cores to itself, and of two that share them.
 
 Run it on an idle machine; with more cores, under `taskset --cpu-list 0,1`. The set-ups take turns.
 """
@@ -11,7 +11,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-TRAIN = "import sys; from uwcql.trainer import train; train(out=sys.argv[1], steps=int(sys.argv[2]), threads={threads})"
+TRAIN = (
+    "import sys; from uwcql.trainer import train; "
+    "train(out=sys.argv[1], steps=int(sys.argv[2]), threads={threads}, nudge_size=30, model_share=0)"
+)
 KEEP_THREADS = "from uwcql.trainer.training.loop import TrainingLoop; TrainingLoop._thread_choice = lambda _: None; "
 # The program, and how many copies of it run at once.
 SET_UPS = {

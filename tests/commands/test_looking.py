@@ -106,13 +106,13 @@ def test_a_report_from_saved_json_and_for_a_run_without_an_environment(hopper_po
 
 def test_an_estimate_is_near_the_true_value_of_a_good_and_a_poor_policy(point_policy, other_point_policy, point_file):
     weights = 0.9 ** np.arange(20)
-    for path in (point_policy, other_point_policy):
+    paths = [point_policy, other_point_policy]
+    for path, result in zip(paths, estimate(paths, point_file, discount=0.9), strict=True):
         policy = LocalPolicy(path)
         episodes = roll_out(
             Environment(id="Point-v0"), range(400), lambda rows, _, policy=policy: policy.act(rows).action
         )
         truth = np.mean([episode.rewards @ weights for episode in episodes])
-        result = estimate(path, point_file, discount=0.9, steps=600)
         assert result.value == pytest.approx(truth, rel=0.2, abs=0.3)
         assert result.value_interval[0] < truth < result.value_interval[1]
         assert result.behaviour_value == pytest.approx((point_arrays()["rewards"].reshape(200, 20) @ weights).mean())

@@ -259,7 +259,7 @@ def test_recorded_episodes_do_not_calibrate_on_one_that_is_held():
 def test_the_policy_is_that_of_the_clean_log():
     arrays = point_arrays()
     arrays["actions"][70], arrays["rewards"][300], arrays["observations"][1000:1200, 0] = -99999, 32767, -9999
-    run = train(arrays, **QUICK | {"steps": 800, "discount": 0.9})
+    run = train(arrays, **QUICK | {"steps": 800, "nudge_size": 30, "discount": 0.9})
     policy = LocalPolicy(export(run))
     assert policy.card.action_low[0] >= 0
     assert policy.act([850, 7]).action > 80 > 20 > policy.act([1150, 7]).action

@@ -285,7 +285,9 @@ def test_other_bad_files_name_the_array_or_column(monkeypatch):
 def test_own_names_travel_from_the_table_to_the_alarm():
     headings = {"batch": "Batch", "level": "Level", "pressure": "Pressure", "valve": "Valve %", "profit": "Profit"}
     log = write_plant_log("plant.csv", headings)
-    config = write_settings("quick.toml", **QUICK | {"steps": 800, "discount": 0.9, "dynamics_steps": 200})
+    config = write_settings(
+        "quick.toml", **QUICK | {"steps": 800, "nudge_size": 30, "discount": 0.9, "dynamics_steps": 200}
+    )
     names = ["obs=level,pressure", "action=Valve %", "reward=profit", "episode=batch"]
     uwcql("train", log, "--config", config, *(word for name in names for word in ("--column", name)))
     uwcql("train", "--resume")
@@ -314,5 +316,7 @@ def test_arrays_train_as_their_file_does_and_are_left_alone(unplaced_point_polic
 def test_logged_actions_beyond_the_environments_bounds_train_within_them():
     arrays = point_arrays()
     arrays["actions"] = np.where(arrays["actions"] > 90, 150, arrays["actions"])
-    policy = LocalPolicy(export(train(arrays, env="Point-v0", **QUICK | {"steps": 800, "discount": 0.9})))
+    policy = LocalPolicy(
+        export(train(arrays, env="Point-v0", **QUICK | {"steps": 800, "nudge_size": 30, "discount": 0.9}))
+    )
     assert 100 >= policy.act([850, 7]).action > 80

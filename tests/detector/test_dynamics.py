@@ -27,7 +27,7 @@ def tank_steps(rows, seed):
 
 @pytest.fixture(scope="module")
 def model():
-    return fit_dynamics(*tank_steps(20_000, seed=0), steps=150, seed=0)
+    return fit_dynamics(*tank_steps(20_000, seed=0), steps=250, seed=0)
 
 
 def test_student_loss():

@@ -138,7 +138,7 @@ def test_a_run_on_a_full_disk_exports_without_keeping_anything(point_run, point_
         raise OSError(errno.ENOSPC, "No space left on device")
 
     run = shutil.copytree(point_run, "run", ignore=shutil.ignore_patterns(DYNAMICS, ".export-*"))
-    monkeypatch.setattr(RunFolder, "_write", refuse)
+    monkeypatch.setattr(RunFolder, "write", refuse)
     assert export(run).read_bytes() == point_policy.read_bytes()
     assert not Path(run, DYNAMICS).exists()
 
@@ -203,7 +203,7 @@ def test_a_file_that_differs_from_torch_is_not_written(point_run, monkeypatch, p
     [
         ("checkpoint.safetensors", lambda content: content[:100], "damaged"),
         ("card.json", lambda content: content[:100], "damaged"),
-        ("config.toml", lambda content: content.replace(b"version = 2", b"version = 3"), "Upgrade uwcql"),
+        ("config.toml", lambda content: content.replace(b"version = 3", b"version = 4"), "Upgrade uwcql"),
         ("config.toml", lambda content: content.replace(b"width = 32", b"width = 16"), "does not match"),
     ],
 )

@@ -93,7 +93,7 @@ def test_a_last_steps_bonus_and_its_chance_are_learned():
     arrays["terminals"] = ends = arrays["next_observations"][:, 0] > 1250
     arrays["rewards"] = np.where(ends, 100, -1).astype("f4")
     not_ended = (ends.reshape(-1, 20).cumsum(1).ravel() - ends) == 0
-    world = world_of({name: each[not_ended] for name, each in arrays.items()}, steps=1000)
+    world = world_of({name: each[not_ended] for name, each in arrays.items()}, steps=700)
     lanes = Lanes.at(world, tensor([0, 0]), 0)._replace(observations=tensor([[1240.0, 7]] * 2))
     path, _ = unroll(world, lanes, lambda _: tensor([[20.0], [90]]), 1, torch.full((2, 1, 1), 0.5))
     assert_close(path.assessed.endings[0], tensor([0.0, 1]), atol=0.02, rtol=0)

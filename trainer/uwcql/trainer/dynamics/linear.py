@@ -132,7 +132,8 @@ def _summary(logged: Logged, fit: Linear, inputs: Tensor) -> Tensor:
     identity = torch.eye(len(fit.mean))
     steps = identity[:, : (1 + window) * size].unflatten(1, (-1, size))[..., used]
     if not window:
-        return steps[:, 0]
+        present: Tensor = steps[:, 0]
+        return present
     spans = [slice(end // 2 + 1, end + 1) for end in (1, *WINDOWS[1:]) if end <= window]
     pasts = [steps[:, span].mean(1) - steps[:, 0] for span in spans]
     known = identity[:, -window:].mean(1, keepdim=True)

@@ -12,6 +12,8 @@ from uwcql.trainer.dynamics.logged import Draws, Logged
 from uwcql.trainer.networks.layers import Smooth
 
 WIDTH, WHITENED_ROWS = 64, 50_000
+# A reward has little noise to learn by heart, and its peak sharpens slowly. So it gets this many times the passes.
+REWARD_PASSES = 4
 # Endings are rare, so they fill this many rows of each batch, and as many come from the few steps before them.
 ENDING_ROWS, NEAR_STEPS = BATCH_SIZE // 8, 10
 
@@ -40,7 +42,7 @@ class Rewards:
             wanted = ((logged.rewards[rows] - self._means[ended]) / self._units[ended]).nan_to_num(0, 0, 0)
             return functional.mse_loss(outputs.gather(1, ended[:, None]).squeeze(1), wanted)
 
-        descend(network, batch_loss, steps, logged.rows)
+        descend(network, batch_loss, steps, REWARD_PASSES * logged.rows)
         return network
 
     def __call__(self, network: Smooth, step: tuple[Tensor, Tensor, Tensor], endings: Tensor) -> Tensor:
