@@ -2,7 +2,7 @@
 
 python benchmarks/uncertainty.py FOLDER DATASET ...
 
-For each dataset it trains the default policy, and one with an ensemble that is calibrated as if there were no
+For each dataset it trains a nudged policy, and one with an ensemble that is calibrated as if there were no
 simulator. All that it has done is kept in FOLDER, so a second call goes on from there.
 """
 
@@ -29,6 +29,7 @@ from uwcql.trainer import calibrate, export, load_dataset, train
 
 # No tuning has used these episodes.
 HEALTHY_SEEDS, FAULTY_SEEDS, RECORDED_SEEDS = range(50_000, 50_200), range(50_000, 50_032), range(60_000, 60_050)
+NUDGED = {"nudge_size": 30, "model_share": 0}
 HELD_OUT_FAULTS = ("lag", "seize")  # written after the detector was frozen
 SCORES = ("uncertainty", "dropout variance", "ensemble variance", "observation distance")
 ALARM_SHARES = ("alarm within 50", "within 50, at 5%", "alarm at all")
@@ -61,7 +62,7 @@ def auroc(healthy, faulty):
 
 def policy_file(folder, dataset, **settings):
     if not (path := folder / "policy.onnx").exists():
-        export(train(dataset, out=folder, resume=True, threads=1, evaluation_episodes=0, **settings), path)
+        export(train(dataset, out=folder, resume=True, threads=1, evaluation_episodes=0, **NUDGED | settings), path)
     return path
 
 
