@@ -28,6 +28,7 @@ POLICIES = {
     "nudged-500": NUDGED | {"steps": 500},
     "nudged-2500": NUDGED | {"steps": 2500},
     "nudged-recklessly": NUDGED | {"steps": 1000, "nudge_size": 1000},
+    "released": NUDGED | {"history": 0},
 }
 # Only the actions matter here, so the runs fit no ensemble, and hardly a detector.
 SHARED = {"seed": 7, "evaluation_episodes": 0, "model_share": 0, "dynamics_steps": 1, "calibration_steps": 0}
@@ -70,7 +71,7 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("dataset")
     parser.add_argument("--env")
-    parser.add_argument("--episodes", type=int, default=20)
+    parser.add_argument("--episodes", type=int, default=50)
     parser.add_argument("--also", type=Path, nargs="+", default=[])
     options = parser.parse_args()
 

@@ -155,7 +155,7 @@ def test_a_setting_changes_an_update_only_for_the_recipes_listed_as_reading_it(p
 
     unchanged = weights(base)
     # The dropout settings shape the exported file of every critic, and tests/modelling has the other four.
-    elsewhere = {"one_route", "imagined_share", "tie_weight", "trust_weights"}
+    elsewhere = {"one_route", "imagined_share", "tie_weight", "doubt_weight", "fence_weight"}
     for setting in OPTIONAL_SETTINGS - {"dropout_rate", "dropout_samples", "ensemble_size"} - elsewhere:
         value = getattr(base, setting)
         other = not value if isinstance(value, bool) else value + 1 if isinstance(value, int) else value / 20 or 0.5

@@ -15,8 +15,18 @@ from uwcql.trainer.judging.verdicts import mean_and_error
 
 
 def test_trust_falls_with_doubt_past_the_usual_and_beyond_the_fence():
-    trust = losses.trust(tensor([0.5, 1, 3, 1]), tensor([0.0, 0, 0, 2]), horizon=100)
+    trust = losses.trust(tensor([0.5, 1, 3, 1]), tensor([0.0, 0, 0, 2]), doubt_rate=0.005, fence_rate=0.3)
     assert_close(trust, tensor([1, 1, math.exp(-0.01), math.exp(-0.6)]))
+
+
+def test_a_limit_costs_from_just_before_it_is_reached():
+    within = losses.within_limits(tensor([[-1.0, -0.1], [0, -2], [0.9, 1.9]]))
+    assert_close(within, tensor([1, math.exp(-0.03), math.exp(-0.9)]))
+
+
+def test_what_is_not_kept_of_a_step_ends_at_a_given_value():
+    rewards, going_on = losses.ended(tensor([2.0, 2]), tensor([1, 0.5]), kept=tensor([1, 0.75]), value=-10)
+    assert_close((rewards, going_on), (tensor([2.0, -1]), tensor([1, 0.375])))
 
 
 def test_lambda_returns_by_hand():

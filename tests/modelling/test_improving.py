@@ -212,7 +212,11 @@ def test_each_setting_of_the_imagined_steps_matters():
         logged = RunFolder(train(arrays, **MODELLED | {"log_every": 1} | settings)).logged()
         return [(line["imagined_reward"], line["imagined_trust"]) for line in logged if "imagined_trust" in line]
 
-    usual, tied, trusting = imagined(), imagined(tie_weight=1e6), imagined(trust_weights=False, imagined_share=0.2)
+    usual, tied, trusting = (
+        imagined(),
+        imagined(tie_weight=1e6),
+        imagined(doubt_weight=0, fence_weight=0, imagined_share=0.2),
+    )
     assert (len(usual), len(trusting)) == (5, 12)
     assert usual[0] == tied[0]
     assert usual[-1] != tied[-1]

@@ -33,7 +33,7 @@ def world_of(source, steps=100, looks_back=False, threads=1, role="judge", **rea
 
 
 def run(world, rows, act, steps, noise):
-    return unroll(world, Lanes.at(world, tensor(rows), 0), act, steps, torch.full((2, 1, 1), 0.5), noise)[0]
+    return unroll(world, Lanes.at(world, tensor(rows), 0), act, steps, world.even_blend, noise)[0]
 
 
 @pytest.fixture(scope="module")
@@ -95,7 +95,7 @@ def test_a_last_steps_bonus_and_its_chance_are_learned():
     not_ended = (ends.reshape(-1, 20).cumsum(1).ravel() - ends) == 0
     world = world_of({name: each[not_ended] for name, each in arrays.items()}, steps=700)
     lanes = Lanes.at(world, tensor([0, 0]), 0)._replace(observations=tensor([[1240.0, 7]] * 2))
-    path, _ = unroll(world, lanes, lambda _: tensor([[20.0], [90]]), 1, torch.full((2, 1, 1), 0.5))
+    path, _ = unroll(world, lanes, lambda _: tensor([[20.0], [90]]), 1, world.even_blend)
     assert_close(path.assessed.endings[0], tensor([0.0, 1]), atol=0.02, rtol=0)
     assert_close(path.assessed.rewards[0], tensor([-1.0, 100]), atol=2, rtol=0)
 

@@ -53,6 +53,7 @@ def evaluation_report(result: Evaluation) -> str:
             f"{result.high_uncertainty_share:.1%} of steps above {HIGH_UNCERTAINTY}",
             f"latency           p50 {result.latency_p50_ms:.2f} ms, p99 {result.latency_p99_ms:.2f} ms for one request",
             f"alarms            in {percent(result.alarm_share)} of the episodes",
+            *_limit_lines(result.past_limits),
             *(_fault_lines(result.fault) if result.fault else ()),
         ]
     )
@@ -118,6 +119,7 @@ def estimate_report(result: Estimate) -> str:
                 for name, (value, ends) in values.items()
             ),
             f"support           the model trusts {result.support:.0%} of the policy's steps",
+            *_limit_lines(result.past_limits, result.behaviour_past_limits),
             f"verdict           {result.verdict}: {result.reason}",
         ]
     )
@@ -136,14 +138,34 @@ def ranking_report(ranked: Sequence[tuple[str, Estimate]]) -> str:
     rows.append(("", "logged behaviour", number(value, margin(ends)), span(value, ends), "", ""))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = (_printable("  ".join(map(str.ljust, row, widths, strict=True)).rstrip()) for row in rows)
-    return "\n".join([_horizon(ranked[0][1]), *lines])
+    limits = (
+        line
+        for rank, (_, each) in enumerate(ranked, 1)
+        for line in _limit_lines(each.past_limits, each.behaviour_past_limits, f"{rank}: limit ")
+    )
+    return "\n".join([_horizon(ranked[0][1]), *lines, *limits])
 
 
 def judgement_report(judgement: Judgement) -> str:
-    kept = [f"Kept the {judgement.kept} policy: {judgement.why}."] if judgement.kept else []
-    return "\n".join(
-        [*kept, f"Verdict against the log: {judgement.estimate.verdict}, since {judgement.estimate.reason}."]
-    )
+    estimate = judgement.estimate
+    kept = [_printable(f"Kept the {judgement.kept} policy: {judgement.why}.")] if judgement.kept else []
+    limits = _limit_lines(estimate.past_limits, estimate.behaviour_past_limits, "Limit ")
+    return "\n".join([*kept, *limits, f"Verdict against the log: {estimate.verdict}, since {estimate.reason}."])
+
+
+def _limit_lines(
+    shares: Mapping[str, float], logged: Mapping[str, float] | None = None, label: str = f"{'limit':18}"
+) -> list[str]:
+    """With `logged` shares, the policy's are those of a model."""
+    lines = []
+    for limit, share in shares.items():
+        beside = f" in the model, and in {_small_share(logged[limit])} of the log's" if logged else ""
+        lines.append(_printable(f"{label}{limit} is broken in {_small_share(share)} of the steps{beside}"))
+    return lines
+
+
+def _small_share(share: float) -> str:
+    return "none" if not share else "under 0.01%" if share < 1e-4 else f"{100 * share:.3g}%"
 
 
 def _horizon(result: Estimate) -> str:

@@ -1,5 +1,6 @@
 """The options that several commands have."""
 
+import math
 from typing import Annotated, Any
 
 from typer import Option
@@ -70,3 +71,18 @@ def column_names(options: list[str] | None) -> dict[str, list[str]] | None:
             raise UwcqlError(f"--column takes ROLE=NAME, such as reward=profit, not {option!r}.")
         columns.setdefault(role, []).extend(names.split(","))
     return columns or None
+
+
+def max_moves(options: list[str] | None) -> dict[str, float] | None:
+    """The `--max-move NAME=X` options by name, or None if there are none. Of two for one name, the less is kept."""
+    moves: dict[str, float] = {}
+    for option in options or ():
+        name, _, number = option.rpartition("=")
+        name = name.removesuffix("<").strip()
+        try:
+            moves[name] = min(float(number), moves.get(name, math.inf))
+        except ValueError:
+            name = ""
+        if not name:
+            raise UwcqlError(f"--max-move takes NAME=X, with X a number such as 2.5, not {option!r}.")
+    return moves or None

@@ -10,7 +10,15 @@ from typer import Argument, Option
 
 from uwcql.cli import display
 from uwcql.cli.failures import reporting_errors
-from uwcql.cli.options import ColumnOption, ContinuousOption, EnvOption, ReferencesOption, RewardOption, column_names
+from uwcql.cli.options import (
+    ColumnOption,
+    ContinuousOption,
+    EnvOption,
+    ReferencesOption,
+    RewardOption,
+    column_names,
+    max_moves,
+)
 from uwcql.support import defaults
 from uwcql.trainer.algorithms import ALGOS, PRESETS
 
@@ -50,6 +58,13 @@ def train(
     history: Annotated[
         str | None, Option(metavar="N|auto", help="How many past steps the policy sees. Default: auto, from the data.")
     ] = None,
+    limit: Annotated[
+        list[str] | None,
+        Option(metavar="'NAME<=X'", help="Keep an observation or an action at most, or with >= at least, at X."),
+    ] = None,
+    max_move: Annotated[
+        list[str] | None, Option(metavar="NAME=X", help="The most that an action may change in a step.")
+    ] = None,
     references: ReferencesOption = None,
     algo: Annotated[str | None, Option(metavar="|".join(ALGOS), help="UWCQL, the default, or a baseline.")] = None,
     preset: Annotated[
@@ -75,6 +90,7 @@ def train(
         "device": device,
     }
     settings |= {"reward": reward, "continuous": continuous or None, "history": history}
+    settings |= {"limits": limit or None, "max_moves": max_moves(max_move)}
     run = train(
         dataset or None,
         out=out,

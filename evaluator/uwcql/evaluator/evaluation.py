@@ -26,7 +26,7 @@ from uwcql.evaluator.rollout import unwrapped
 from uwcql.evaluator.statistics import confidence_interval
 from uwcql.evaluator.success import Success
 from uwcql.evaluator.video import film
-from uwcql.evaluator.watching import Trace, success, traces, watch
+from uwcql.evaluator.watching import Trace, past_limits, success, traces, watch
 from uwcql.protos.card import dataset_return, normalized_score
 from uwcql.protos.errors import UwcqlError
 from uwcql.protos.policy_pb2 import Environment, ModelCard, ReferenceReturns
@@ -65,6 +65,7 @@ class Evaluation:
     fault: FaultReport | None
     traces: list[Trace]
     success: Success | None
+    past_limits: dict[str, float]
 
     def require_score(self, least: float) -> None:
         if (score := self.normalized_score) is None:
@@ -160,6 +161,7 @@ def run_episodes(policy: Policy, setup: Setup, video: str | Path | None = None) 
         fault=fault_report(spec, healthy, faulty, scale) if spec else None,
         traces=traces(healthy),
         success=success(healthy),
+        past_limits=past_limits(healthy),
     )
 
 

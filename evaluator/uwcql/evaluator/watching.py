@@ -3,15 +3,17 @@
 import math
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from uwcql.client import Episode, Policy, PolicyClient, Step
-from uwcql.evaluator.rollout import Wrap, roll_out, unwrapped
+from uwcql.evaluator.rollout import Trajectory, Wrap, roll_out, unwrapped
 from uwcql.evaluator.success import Success, success_of
-from uwcql.protos.policy_pb2 import Environment
+from uwcql.protos.card import flatten_observation
+from uwcql.protos.policy_pb2 import Environment, ModelCard
+from uwcql.protos.stated_limits import observation_limits, shares_past
 from uwcql.protos.tensors import Floats
 
 # This many steps before a fall do not count as healthy, and an alarm in them is not a false one.
@@ -36,6 +38,7 @@ class EpisodeRecord:
     suspects: tuple[str, ...]
     success: bool | None = None
     any_step_success: bool = False
+    past_limits: Mapping[str, float] = field(default_factory=dict)
 
     @property
     def length(self) -> int:
@@ -67,6 +70,15 @@ def success(episodes: Sequence[EpisodeRecord]) -> Success | None:
     return success_of([episode.success for episode in episodes], [episode.any_step_success for episode in episodes])
 
 
+def past_limits(episodes: Sequence[EpisodeRecord]) -> dict[str, float]:
+    """For each limit on an observation, the share of all the steps that lie past it."""
+    lengths = [episode.length for episode in episodes]
+    return {
+        limit: float(np.average([episode.past_limits[limit] for episode in episodes], weights=lengths))
+        for limit in episodes[0].past_limits
+    }
+
+
 def watch(
     policy: Policy,
     environment: Environment,
@@ -94,7 +106,15 @@ def watch(
                 suspects=suspects,
                 success=episode.success,
                 any_step_success=episode.any_step_success,
+                past_limits=_shares_past_limits(episode, policy.card),
             )
+
+
+def _shares_past_limits(episode: Trajectory, card: ModelCard) -> dict[str, float]:
+    if not (limits := observation_limits(card)):
+        return {}
+    reached = np.array([flatten_observation(each, card.observation_fields) for each in episode.observations[1:]])
+    return shares_past(limits, reached, np.ones(len(reached)))
 
 
 class _Watcher:

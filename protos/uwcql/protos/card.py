@@ -65,6 +65,10 @@ def default_action_names(size: int) -> list[str]:
     return [f"action_{index}" for index in range(size)]
 
 
+def action_names(card: ModelCard) -> list[str]:
+    return list(card.action_names) or default_action_names(card.action_size)
+
+
 def dict_entries(card: ModelCard) -> Sequence[ObservationField]:
     """What an observation holds if it is given as a dict: the entries of its Dict space, or else its named columns."""
     return card.observation_fields or [ObservationField(path=[name], size=1) for name in card.observation_names]

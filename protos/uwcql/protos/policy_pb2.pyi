@@ -189,7 +189,7 @@ class GetModelInfoResponse(_message.Message):
     def __init__(self, name: _Optional[str] = ..., card: _Optional[_Union[ModelCard, _Mapping]] = ..., version: _Optional[str] = ..., names: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class ModelCard(_message.Message):
-    __slots__ = ("format_version", "uwcql_version", "observation_size", "action_size", "action_low", "action_high", "observation_fields", "environment", "reference_returns", "dataset", "training", "uncertainty", "absent_outputs", "observation_names", "observation_deviations", "calibration", "action_names", "columns", "checksum", "history", "period", "reward_formula", "continuous")
+    __slots__ = ("format_version", "uwcql_version", "observation_size", "action_size", "action_low", "action_high", "observation_fields", "environment", "reference_returns", "dataset", "training", "uncertainty", "absent_outputs", "observation_names", "observation_deviations", "calibration", "action_names", "columns", "checksum", "history", "period", "reward_formula", "continuous", "limits")
     class ColumnsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -220,6 +220,7 @@ class ModelCard(_message.Message):
     PERIOD_FIELD_NUMBER: _ClassVar[int]
     REWARD_FORMULA_FIELD_NUMBER: _ClassVar[int]
     CONTINUOUS_FIELD_NUMBER: _ClassVar[int]
+    LIMITS_FIELD_NUMBER: _ClassVar[int]
     format_version: int
     uwcql_version: str
     observation_size: int
@@ -243,7 +244,20 @@ class ModelCard(_message.Message):
     period: float
     reward_formula: str
     continuous: bool
-    def __init__(self, format_version: _Optional[int] = ..., uwcql_version: _Optional[str] = ..., observation_size: _Optional[int] = ..., action_size: _Optional[int] = ..., action_low: _Optional[_Iterable[float]] = ..., action_high: _Optional[_Iterable[float]] = ..., observation_fields: _Optional[_Iterable[_Union[ObservationField, _Mapping]]] = ..., environment: _Optional[_Union[Environment, _Mapping]] = ..., reference_returns: _Optional[_Union[ReferenceReturns, _Mapping]] = ..., dataset: _Optional[_Union[DatasetSummary, _Mapping]] = ..., training: _Optional[_Union[TrainingSummary, _Mapping]] = ..., uncertainty: _Optional[_Union[UncertaintySummary, _Mapping]] = ..., absent_outputs: _Optional[_Iterable[str]] = ..., observation_names: _Optional[_Iterable[str]] = ..., observation_deviations: _Optional[_Iterable[float]] = ..., calibration: _Optional[_Union[Calibration, _Mapping]] = ..., action_names: _Optional[_Iterable[str]] = ..., columns: _Optional[_Mapping[str, str]] = ..., checksum: _Optional[str] = ..., history: _Optional[int] = ..., period: _Optional[float] = ..., reward_formula: _Optional[str] = ..., continuous: _Optional[bool] = ...) -> None: ...
+    limits: _containers.RepeatedCompositeFieldContainer[Limit]
+    def __init__(self, format_version: _Optional[int] = ..., uwcql_version: _Optional[str] = ..., observation_size: _Optional[int] = ..., action_size: _Optional[int] = ..., action_low: _Optional[_Iterable[float]] = ..., action_high: _Optional[_Iterable[float]] = ..., observation_fields: _Optional[_Iterable[_Union[ObservationField, _Mapping]]] = ..., environment: _Optional[_Union[Environment, _Mapping]] = ..., reference_returns: _Optional[_Union[ReferenceReturns, _Mapping]] = ..., dataset: _Optional[_Union[DatasetSummary, _Mapping]] = ..., training: _Optional[_Union[TrainingSummary, _Mapping]] = ..., uncertainty: _Optional[_Union[UncertaintySummary, _Mapping]] = ..., absent_outputs: _Optional[_Iterable[str]] = ..., observation_names: _Optional[_Iterable[str]] = ..., observation_deviations: _Optional[_Iterable[float]] = ..., calibration: _Optional[_Union[Calibration, _Mapping]] = ..., action_names: _Optional[_Iterable[str]] = ..., columns: _Optional[_Mapping[str, str]] = ..., checksum: _Optional[str] = ..., history: _Optional[int] = ..., period: _Optional[float] = ..., reward_formula: _Optional[str] = ..., continuous: _Optional[bool] = ..., limits: _Optional[_Iterable[_Union[Limit, _Mapping]]] = ...) -> None: ...
+
+class Limit(_message.Message):
+    __slots__ = ("name", "column", "kind", "value")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    COLUMN_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    VALUE_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    column: int
+    kind: str
+    value: float
+    def __init__(self, name: _Optional[str] = ..., column: _Optional[int] = ..., kind: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
 
 class ObservationField(_message.Message):
     __slots__ = ("path", "size")

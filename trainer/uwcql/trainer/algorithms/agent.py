@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from uwcql.evaluator.rollout import ChooseActions, roll_out
 from uwcql.protos.memory import MemoryLayout
 from uwcql.protos.policy_pb2 import Environment, ModelCard
+from uwcql.protos.stated_limits import action_limits
 from uwcql.protos.tensors import Floats
 from uwcql.trainer.algorithms import losses
 from uwcql.trainer.algorithms.batch import Batch
@@ -20,6 +21,8 @@ from uwcql.trainer.data.windows import median_moves
 from uwcql.trainer.networks.actors import Actor, BehaviourModel, GaussianActor, SteppingActor
 from uwcql.trainer.networks.critics import Critics
 from uwcql.trainer.networks.layers import Dense
+from uwcql.trainer.networks.limiter import Limiter
+from uwcql.trainer.networks.past import last_actions_in
 from uwcql.trainer.networks.scales import Scales
 from uwcql.trainer.settings.config import TrainConfig
 
@@ -80,6 +83,7 @@ class Agent(nn.Module):
         self.algorithm, self.config, self.has_critics = algorithm, config, algorithm.critic_loss is not None
         generator = torch.Generator().manual_seed(config.seed)
         self.scales = Scales(card.observation_size, card.action_low[:], card.action_high[:], card.history)
+        self.limiter = Limiter(card) if action_limits(card) else None
         self.layout, sizes = MemoryLayout(card), (self.scales.state_size, card.action_size)
         self.actor = (
             SteppingActor(self.scales, config.actor_width, generator)
@@ -114,12 +118,32 @@ class Agent(nn.Module):
             return losses.robust_cloning_loss(actions, wanted_actions, self.actor.tolerances)
         return losses.cloning_loss(actions, wanted_actions)
 
+    def act(self, observations: Tensor, pasts: Tensor | None) -> Tensor:
+        """The policy's actions. All is in the environment's units."""
+        return self.applied(self.actor(self.scales.states(observations, pasts)), pasts)
+
+    def applied(self, normalized_actions: Tensor, pasts: Tensor | None) -> Tensor:
+        """An actor's outputs in the environment's units, and within the stated limits."""
+        actions, past = self.scales.restore_actions(normalized_actions), self.scales.past
+        last = (past.last_actions(pasts), pasts[:, -1:]) if past and pasts is not None else ()
+        return self.limiter(actions, *last) if self.limiter else actions
+
+    def target_actions(self, states: Tensor) -> Tensor:
+        """The target actor's actions, normalised, and within the stated limits."""
+        actions: Tensor = self.target_actor(states)
+        if not self.limiter:
+            return actions
+        scales, known = self.scales, tuple[Tensor, ...]()
+        if scales.past:
+            last, is_unknown = last_actions_in(states, len(scales.observation_scale), len(scales.action_low))
+            known = scales.restore_actions(last), 1 - is_unknown
+        return scales.normalize_actions(self.limiter(scales.restore_actions(actions), *known))
+
     @torch.no_grad()
     def choose(self, observations: Floats, pasts: Floats | None = None) -> Floats:
-        """The policy's actions, in the environment's units."""
+        """`act`, on arrays."""
         on_device = partial(torch.as_tensor, dtype=torch.float32, device=self.scales.action_low.device)
-        states = self.scales.states(on_device(observations), None if pasts is None else on_device(pasts))
-        return self.scales.restore_actions(self.actor(states)).cpu().numpy()
+        return self.act(on_device(observations), None if pasts is None else on_device(pasts)).cpu().numpy()
 
     def chooser(self) -> ChooseActions:
         """`choose` for one call of `roll_out`. It remembers each episode's past."""

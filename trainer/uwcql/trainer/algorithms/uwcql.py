@@ -26,7 +26,7 @@ def critic_loss(agent: Agent, batch: Batch, generator: Generator) -> tuple[Tenso
 
     # Each target network makes one pass, over s' and the penalized s together.
     states = torch.cat([batch.next_observations, batch.observations[:penalized]])
-    next_actions, own_actions = agent.target_actor(states).split([rows, penalized])
+    next_actions, own_actions = agent.target_actions(states).split([rows, penalized])
     actions = torch.cat([smoothed(next_actions, config, generator), batch.actions[:penalized]])
     target_values, variance = _with_variance(agent, states, actions)
     targets = losses.bellman_target(batch.rewards, batch.discounts, target_values[:, :rows])
@@ -95,7 +95,8 @@ ALGORITHM = Algorithm(
         "uncertainty_weights",
         "imagined_share",
         "tie_weight",
-        "trust_weights",
+        "doubt_weight",
+        "fence_weight",
         "one_route",
         "nudge_size",
         "nudge_urgency",

@@ -82,14 +82,13 @@ def check(world: World) -> ModelCheck:
         sizes = ((guesses - wanted) / logged.deviations)[..., predicted].square().mean(-1).sqrt()
         return sizes.nan_to_num(ERROR_CAP).clamp(max=ERROR_CAP).mean(1)
 
-    even = torch.full((world.size, 1, 1), 1 / world.size)
-    expected, _ = replay(world, starts, steps, even, noise=0)
+    expected, _ = replay(world, starts, steps, world.even_blend, noise=0)
     errors = errors_of(expected)
     naive = errors_of(logged.observations[starts]).minimum(errors_of(truth.mean((0, 1))))
     alone, _ = replay(world, starts, steps, torch.eye(world.size)[0].view(-1, 1, 1), noise=0)
     roughness = min(1, float(errors_of(alone, expected)[-1]) / ROUGH_SPREAD)
     # With the disturbances of these stretches, since a cost such as a distance from a setpoint is made of them.
-    _, rewards = replay(world, starts, steps, even, noise=1)
+    _, rewards = replay(world, starts, steps, world.even_blend, noise=1)
     bias = float((rewards - logged.rewards[rows]).mean() / (logged.rewards.square().mean().sqrt() + 1e-30))
 
     failure = None
@@ -107,7 +106,7 @@ def traces(world: World, names: Sequence[str]) -> list[Trace]:
     if not steps:
         return []
     starts = torch.nonzero(flags).squeeze(1)[::steps][:TRACED_PIECES]
-    expected, _ = replay(world, starts, steps, torch.full((world.size, 1, 1), 1 / world.size), noise=0)
+    expected, _ = replay(world, starts, steps, world.even_blend, noise=0)
     truth, first = logged.next_observations[starts + torch.arange(steps)[:, None]], logged.observations[None, starts]
     pieces = [torch.cat([first, each]).nan_to_num().permute(2, 1, 0) for each in (truth, expected)]
     columns = torch.nonzero(~world.linear.replayed).squeeze(1)[:TRACED_SENSORS].tolist()

@@ -17,12 +17,14 @@ FREEDOM = 30
 WHITENING_RIDGE = 0.03
 
 
-def descend(network: nn.Module, batch_loss: Callable[[], Tensor], steps: int, rows: int) -> None:
+def descend(
+    network: nn.Module, batch_loss: Callable[[], Tensor], steps: int, rows: int, rate: float = LEARNING_RATE
+) -> None:
     """Make up to `steps` updates, each on a new `batch_loss`. `rows` is the size of the data."""
     optimizer = Soap(list(network.parameters()), getattr(torch, cpu_precision()))
     steps = min(steps, WARM_UP_STEPS + MAX_PASSES * rows // BATCH_SIZE)
     for step in range(steps):
-        optimizer.minimize(batch_loss(), LEARNING_RATE * min(1, (step + 1) / WARM_UP_STEPS) * (1 - step / steps))
+        optimizer.minimize(batch_loss(), rate * min(1, (step + 1) / WARM_UP_STEPS) * (1 - step / steps))
 
 
 def student_loss(errors: Tensor, deviations: Tensor, freedom: float, weights: Tensor | float = 1.0) -> Tensor:

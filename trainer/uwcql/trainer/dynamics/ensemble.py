@@ -15,7 +15,6 @@ from torch import Tensor, nn
 
 from uwcql.protos.policy_pb2 import ModelCard
 from uwcql.trainer.dynamics.formula_reward import formula_reward
-from uwcql.trainer.dynamics.history_choice import choose_history
 from uwcql.trainer.dynamics.linear import Linear, fit_linear
 from uwcql.trainer.dynamics.logged import Logged
 from uwcql.trainer.dynamics.members import fit_member, member_data
@@ -28,9 +27,13 @@ Tensors = dict[str, Tensor]
 # Gives the part of this name: one that it has stored, or else what the function makes.
 Keep = Callable[[str, Callable[[], Tensors]], Tensors]
 
-MEMBERS_A_ROLE = 2
+LINEAR, MEMBERS_A_ROLE = "linear", 2
 # The networks of rewards and endings are small, and get these shares of a member's updates.
 REWARD_SHARE, ENDING_SHARE = 0.35, 0.2
+
+
+def member_name(role: Role, index: int) -> str:
+    return f"{role}-{index}"
 
 
 class Stopped(Exception):
@@ -52,28 +55,23 @@ class Ensemble:
         steps: int,
         seed: int,
         threads: int,
-        looks_back: bool | None = None,
+        looks_back: bool,
         keep: Keep = lambda _, make: make(),
         stop: threading.Event | None = None,
     ) -> None:
-        """`looks_back` says whether past steps help to predict the data, if that is known already."""
-
-        def make_linear() -> Tensors:
-            helps = (
-                choose_history(logged.dataset, card.observation_names).steps > 0 if looks_back is None else looks_back
-            )
-            return fit_linear(logged, helps)._asdict()
-
+        """`looks_back` says whether past steps help to predict the data."""
         self._logged, self._keep, self._stops = logged, keep, [threading.Event(), *filter(None, [stop])]
         self._action_ranges = torch.tensor(card.action_high[:]) - torch.tensor(card.action_low[:])
         with using_threads(1):
-            linear = self._linear = Linear(**keep("linear", make_linear))
+            linear = self._linear = Linear(**keep(LINEAR, lambda: fit_linear(logged, looks_back)._asdict()))
             data = self._data = member_data(logged, linear)
             self._formula = formula_reward(card.reward_formula, card, logged)
             rewards, endings = Rewards(logged), Endings(logged)
         fits: dict[str, Callable[[int, Callable[[], None]], nn.Module]] = {}
         for role in roles:
-            fits |= {f"{role}-{n}": partial(fit_member, logged, linear, data, steps) for n in range(MEMBERS_A_ROLE)}
+            fits |= {
+                member_name(role, n): partial(fit_member, logged, linear, data, steps) for n in range(MEMBERS_A_ROLE)
+            }
             fits[f"{role}-rewards"] = partial(rewards.fit, 0 if self._formula else round(REWARD_SHARE * steps))
             fits[f"{role}-endings"] = partial(endings.fit, round(ENDING_SHARE * steps))
         self._jobs = {name: partial(self._fit, name, fit, seed) for name, fit in fits.items()}

@@ -1,21 +1,39 @@
 """Fitting a dynamics model to logged steps: first by least squares, and then a network to what that leaves."""
 
+import math
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor, nn
 
 from uwcql.trainer.data.dataset import ROUNDING
-from uwcql.trainer.dynamics.descent import BATCH_SIZE, FREEDOM, WHITENING_RIDGE, descend, student_loss, whitening_of
+from uwcql.trainer.dynamics.descent import (
+    BATCH_SIZE,
+    FREEDOM,
+    LEARNING_RATE,
+    WHITENING_RIDGE,
+    descend,
+    student_loss,
+    whitening_of,
+)
+from uwcql.trainer.dynamics.head_start import HeadStart
 from uwcql.trainer.dynamics.model import Correction, DynamicsModel, Predictor, step_variables
 from uwcql.trainer.hardware.cpu import cpu_precision, keep_freed_memory
 
 # What a linear model leaves unexplained counts as at least this, so that exact relations do not magnify rounding.
 LEAST_RESIDUAL = 1e-3
+# A network that starts from a member of the ensemble needs only this share of the updates, at this rate.
+TUNING_SHARE, TUNING_RATE = 0.4, 5e-3
 
 
 def fit_dynamics(
-    observations: Tensor, actions: Tensor, next_observations: Tensor, *context: Tensor, steps: int, seed: int
+    observations: Tensor,
+    actions: Tensor,
+    next_observations: Tensor,
+    *context: Tensor,
+    steps: int,
+    seed: int,
+    start: HeadStart | None = None,
 ) -> DynamicsModel:
     """Each tensor is (rows, size), in the environment's units. Each of the two networks gets up to `steps` updates."""
     model = DynamicsModel(observations.shape[1], actions.shape[1], sum(part.shape[1] for part in context))
@@ -36,7 +54,9 @@ def fit_dynamics(
         given[model.context_start :] = predictor is model.forward_model
         predictor.linear_errors = _linear_errors(covariance, hidden, given, least)
         whitening, targets = _whitening(covariance, given), variables @ predictor.linear_errors
-        predictor.correction = fit_correction(variables, whitening, targets, steps, seed)
+        predictor.correction = fit_correction(
+            variables, whitening, targets, steps, seed, start if predictor is model.forward_model else None
+        )
 
     keep_freed_memory()
     # The products are too small to share out, so each network gets a core of its own.
@@ -45,21 +65,26 @@ def fit_dynamics(
     return model.requires_grad_(False)
 
 
-def fit_correction(variables: Tensor, whitening: Tensor, targets: Tensor, steps: int, seed: int) -> Correction:
+def fit_correction(
+    variables: Tensor, whitening: Tensor, targets: Tensor, steps: int, seed: int, start: HeadStart | None = None
+) -> Correction:
     """A network that predicts `targets` (rows, outputs) from `variables @ whitening`, and takes `variables`."""
     generator, precision = torch.Generator().manual_seed(seed), getattr(torch, cpu_precision())
     inputs = (variables @ whitening).to(precision)
     network = Correction(inputs.shape[1], targets.shape[1])
-    for layer in network.network.layers:
-        shape = layer.get_parameter("weight").shape
-        layer.weight = nn.Parameter((2 * torch.rand(shape, generator=generator) - 1) / shape[1] ** 0.5)
+    if start:
+        network.network, steps = start.network(inputs), math.ceil(TUNING_SHARE * steps)
+    else:
+        for layer in network.network.layers:
+            shape = layer.get_parameter("weight").shape
+            layer.weight = nn.Parameter((2 * torch.rand(shape, generator=generator) - 1) / shape[1] ** 0.5)
 
     def batch_loss() -> Tensor:
         rows = torch.randint(len(inputs), (BATCH_SIZE,), generator=generator)
         missed = network(inputs.index_select(0, rows), targets.index_select(0, rows))
         return student_loss(missed.errors, missed.deviations(), FREEDOM)
 
-    descend(network, batch_loss, steps, len(inputs))
+    descend(network, batch_loss, steps, len(inputs), TUNING_RATE if start else LEARNING_RATE)
     # With the whitening folded into its first layer, the network takes the variables themselves.
     first = network.network.layers[0]
     first.weight = nn.Parameter((whitening @ first.get_parameter("weight").detach()[0]).unsqueeze(0))

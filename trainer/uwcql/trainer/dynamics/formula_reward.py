@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from uwcql.protos.card import default_action_names
+from uwcql.protos.card import action_names
 from uwcql.protos.policy_pb2 import ModelCard
 from uwcql.trainer.data.formula import Formula
 from uwcql.trainer.data.log import position_of
@@ -42,11 +42,7 @@ def formula_reward(text: str | None, card: ModelCard, logged: Logged) -> Formula
     if not text:
         return None
     formula, sensors = Formula(text), list(card.observation_names)
-    names = [
-        *sensors,
-        *(f"next_{name}" for name in sensors),
-        *(card.action_names or default_action_names(card.action_size)),
-    ]
+    names = [*sensors, *(f"next_{name}" for name in sensors), *action_names(card)]
     places = [place for name in formula.names if (place := position_of(name, names)) is not None]
     if not places or len(places) < len(formula.names):
         return None

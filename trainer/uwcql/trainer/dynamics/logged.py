@@ -41,7 +41,7 @@ class Logged:
         held_out: the sound steps that no fit sees. With none to spare, there are none.
         weights: how often a fit should draw each step.
         deviations: of each observation, or 1 if it is constant.
-        usual_moves: each action's mean move in a step.
+        per_usual_move: 1 over each action's mean move in a step, or 0 if it never moves.
     """
 
     def __init__(self, dataset: Dataset, held_out: Flags) -> None:
@@ -74,7 +74,8 @@ class Logged:
         self.deviations = torch.where(deviations > self.rounding, deviations, 1)
         self.least, self.greatest = seen.amin(0), seen.amax(0)
         self.usual_action, follows = self.actions.mean(0), self.ages[1:] > 0
-        self.usual_moves = follows.float() @ self.actions.diff(dim=0).abs() / follows.sum().clamp(min=1)
+        moves = follows.float() @ self.actions.diff(dim=0).abs() / follows.sum().clamp(min=1)
+        self.per_usual_move = torch.where(moves > 0, 1 / moves, 0)
 
     def steps(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         return self.observations[rows], self.actions[rows], self.next_observations[rows]

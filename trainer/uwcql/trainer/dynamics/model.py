@@ -1,4 +1,4 @@
-"""The dynamics model. It takes and gives the environment's units, so it needs no run and no policy."""
+"""The detector's dynamics model. It takes and gives the environment's units, so it needs no run and no policy."""
 
 from collections.abc import Mapping
 from typing import NamedTuple, Self
@@ -93,6 +93,9 @@ class DynamicsModel(nn.Module):
     def from_tensors(cls, tensors: Mapping[str, Tensor]) -> Self:
         sensors, actions = (tensors[f"{name}_model.linear_errors"].shape[1] for name in ("forward", "inverse"))
         model = cls(sensors, actions, len(tensors["mean"]) - 2 * sensors - actions)
+        prefix = "forward_model.correction.network."  # it is as wide as the member that it started from
+        network = {name.removeprefix(prefix): each for name, each in tensors.items() if name.startswith(prefix)}
+        model.forward_model.correction.network = Smooth.joined([network], torch.float32)
         model.load_state_dict(tensors)
         return model.requires_grad_(False)
 

@@ -53,6 +53,8 @@ class World:
     So it has the plant's real disturbances and setpoints, and can be compared with what the log earned on that day.
 
     Attributes:
+        can_end: whether the log has terminals.
+        even_blend: the members' mean, in the form that `draw_blends` gives.
         real_noise: the share of that noise which the plant itself seems to have.
     """
 
@@ -74,9 +76,11 @@ class World:
         self._reward_network, self._ending_network = (
             Smooth.joined([each], torch.float32) for each in (rewards, endings)
         )
-        self._rewards, self.endings = Rewards(logged), Endings(logged)
+        self._rewards, self._endings = Rewards(logged), Endings(logged)
+        self.can_end = self._endings.occur
         self._fence, self._replays = Fence(logged, self._predicted, action_ranges), bool(linear.replayed.any())
         self._products = torch.cat([linear.to_inputs, linear.to_changes], dim=1)
+        self.even_blend = torch.full((self.size, 1, 1), 1 / self.size)
         self._reward_range = logged.rewards.aminmax()
 
         # Walker2d's speeds stop at 10, and a prediction past that would look like a state that the log never saw.
@@ -128,7 +132,7 @@ class World:
 
     def assess(self, observations: Tensor, actions: Tensor, prediction: Prediction) -> Assessment:
         step = observations, actions, prediction.next_observations
-        endings, (worst, best) = self.endings(self._ending_network, step[2]), self._reward_range
+        endings, (worst, best) = self._endings(self._ending_network, step[2]), self._reward_range
         if self.formula:
             rewards = self.formula(*step).nan_to_num(float(worst))
         else:

@@ -1,5 +1,6 @@
 """`estimate`: what policies would earn, from logged data alone, beside what the logged behaviour did."""
 
+import copy
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,14 +9,17 @@ from typing import overload
 import torch
 from torch import Tensor
 
+from uwcql.protos.card import action_names
 from uwcql.protos.errors import UwcqlError
 from uwcql.protos.policy_pb2 import ModelCard, TrainingSummary
+from uwcql.protos.stated_limits import observation_limits
 from uwcql.serving import LocalPolicy
 from uwcql.support import defaults
-from uwcql.trainer.data.columns import Columns
+from uwcql.trainer.data.columns import Columns, positions_of
 from uwcql.trainer.data.holding_out import held_out_rows, held_out_steps, stretches_needed
 from uwcql.trainer.data.loading import Source, load_for_policy
 from uwcql.trainer.dynamics.ensemble import MEMBERS_A_ROLE, Ensemble
+from uwcql.trainer.dynamics.history_choice import choose_history
 from uwcql.trainer.dynamics.logged import Logged
 from uwcql.trainer.dynamics.rollouts import Lanes
 from uwcql.trainer.hardware.cpu import keep_freed_memory, using_threads
@@ -96,19 +100,21 @@ def _judge(
     holding = TrainingSummary(seed=seed, held_out_stretches=stretches_needed(data, held_out_steps(data)))
     logged = Logged(data, held_out_rows(data, holding))
     threads = min(torch.get_num_threads(), MEMBERS_A_ROLE)
+    history = choose_history(logged.dataset, card.observation_names).steps
     # It has the role of a run's judge, and so never the seed of a model that taught a policy.
-    with Ensemble(logged, card, ["judge"], steps=steps, seed=seed, threads=threads) as ensemble, using_threads(1):
-        return Judge(ensemble.world("judge"), discount, seed)
+    ensemble = Ensemble(logged, card, ["judge"], steps=steps, seed=seed, threads=threads, looks_back=history > 0)
+    with ensemble, using_threads(1):
+        return Judge(ensemble.world("judge"), card, history, discount, steps, seed)
 
 
 def _column_orders(card: ModelCard, first: ModelCard, path: str | Path) -> tuple[list[int], list[int]]:
     """Where this policy's observations and actions lie among those of the first."""
-    own = list(card.observation_names), list(card.action_names) or [*map(str, range(card.action_size))]
-    wanted = list(first.observation_names), list(first.action_names) or [*map(str, range(first.action_size))]
-    for kind, names, others in zip(("observations", "actions"), own, wanted, strict=True):
-        if sorted(names) != sorted(others):
-            raise UwcqlError(f"{path} has other {kind} than the first policy. Estimate it by itself.")
-    return [wanted[0].index(name) for name in own[0]], [wanted[1].index(name) for name in own[1]]
+    sensors = positions_of(card.observation_names, first.observation_names)
+    actions = positions_of(action_names(card), action_names(first))
+    if sensors is None or actions is None:
+        kind = "observations" if sensors is None else "actions"
+        raise UwcqlError(f"{path} has other {kind} than the first policy. Estimate it by itself.")
+    return sensors, actions
 
 
 def _estimate(policy: LocalPolicy, sensors: list[int], actions: list[int], judge: Judge) -> Estimate:
@@ -120,4 +126,7 @@ def _estimate(policy: LocalPolicy, sensors: list[int], actions: list[int], judge
         seen = lanes.observations.numpy().take(sensors, 1), lanes.seen_past(layout.past_size).numpy().take(in_past, 1)
         return torch.from_numpy(policy.model.actions_after(*seen))[:, back]
 
-    return estimate_from(judge.run(act, layout.history), judge)
+    limits = copy.deepcopy(observation_limits(policy.card))
+    for limit in limits:
+        limit.column = sensors[limit.column]
+    return estimate_from(judge.run(act, layout.history, limits), judge)

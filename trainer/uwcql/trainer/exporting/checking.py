@@ -72,7 +72,7 @@ def check_actor(content: bytes, actor: ActorPart, data: KeptData) -> None:
         observations, pasts = data.observations[rows], data.pasts[rows]
         memory = {"memory": pasts.numpy()} if pasts.numel() else {}
         [actions] = session.run(["action"], {"observation": observations.numpy(), **memory})
-        _compare("action", actions, actor(observations, pasts), _action_unit(actor.scales), size)
+        _compare("action", actions, actor(observations, pasts), _action_unit(actor.agent.scales), size)
 
 
 def _default_session(content: bytes) -> onnxruntime.InferenceSession:

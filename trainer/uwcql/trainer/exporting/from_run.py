@@ -28,7 +28,7 @@ from uwcql.trainer.hardware.cpu import using_threads
 from uwcql.trainer.runs.folder import RunFolder
 from uwcql.trainer.runs.kept_data import KeptData
 from uwcql.trainer.runs.last_export import export_name, keep_export
-from uwcql.trainer.runs.stored_dynamics import dynamics_of
+from uwcql.trainer.runs.stored_dynamics import dynamics_of, head_start
 
 logger = logging.getLogger(__name__)
 
@@ -116,7 +116,8 @@ def _dynamics_and_healthy_episodes(
     config = agent.config
 
     def fit(own_steps: Dataset | None) -> DynamicsModel:
-        return dynamics_of(run, data.dynamics_rows(own_steps, agent.scales), config.dynamics_steps, config.seed)
+        rows = data.dynamics_rows(own_steps, agent.scales)
+        return dynamics_of(run, rows, head_start(run, data), config.dynamics_steps, config.seed)
 
     with ThreadPoolExecutor(1) as pool:
         if config.calibration_steps and can_run(card):

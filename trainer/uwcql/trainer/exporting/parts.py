@@ -25,12 +25,12 @@ class ActorPart(Part):
 
     def __init__(self, agent: Agent) -> None:
         super().__init__()
-        self.scales, self.actor = agent.scales, agent.actor
+        self.agent = agent
         self.inputs = ("observation", *_if_history(agent.scales, "past"))
 
     def forward(self, observation: Tensor, past: Tensor | None = None) -> Tensor:
         """From (rows, observation size) and (rows, past size) to `action` (rows, action size)."""
-        return self.scales.restore_actions(self.actor(self.scales.states(observation, past)))
+        return self.agent.act(observation, past)
 
 
 class CriticPart(Part):

@@ -3,14 +3,26 @@
 import torch
 from torch import Tensor
 
-# Each unit of doubt past the first costs about this share of a step's worth. Each unit beyond the fence costs the
-# second share of all that is still to come.
-DOUBT_RATE, BEYOND_RATE = 0.5, 0.3
+# A limit starts to cost this many deviations before it is reached, and then at this rate for each deviation.
+LIMIT_MARGIN, LIMIT_RATE = 0.1, 0.3
 
 
-def trust(doubts: Tensor, beyond: Tensor, horizon: float) -> Tensor:
-    """How much each imagined step counts, from 0 to 1, where a value is worth `horizon` steps. See `Assessment`."""
-    return torch.exp(-DOUBT_RATE / horizon * (doubts - 1).relu() - BEYOND_RATE * beyond)
+def trust(doubts: Tensor, beyond: Tensor, doubt_rate: float, fence_rate: float) -> Tensor:
+    """How much each imagined step counts, from 0 to 1. See `Assessment`."""
+    return torch.exp(-doubt_rate * (doubts - 1).relu() - fence_rate * beyond)
+
+
+def within_limits(excesses: Tensor) -> Tensor:
+    """From how far a step lies past each limit (..., limits), in deviations, to the share of it that goes on (...)."""
+    return torch.exp(-LIMIT_RATE * (excesses + LIMIT_MARGIN).relu().sum(-1))
+
+
+def ended(rewards: Tensor, going_on: Tensor, kept: Tensor, value: float) -> tuple[Tensor, Tensor]:
+    """The rewards and the shares that go on, if all but `kept` of each step ends at once and is worth `value`.
+
+    So a penalty needs no weight in the rewards' units, and cannot grow without bound.
+    """
+    return kept * rewards + (1 - kept) * value, kept * going_on
 
 
 def lambda_returns(rewards: Tensor, discounts: Tensor, next_values: Tensor, decay: float) -> Tensor:

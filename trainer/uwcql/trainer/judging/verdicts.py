@@ -1,4 +1,4 @@
-"""From a policy's trial to a word on whether it is better: than the log, or than a safer policy."""
+"""From a policy's trial to a word on whether it is better than the log."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -9,13 +9,11 @@ from uwcql.protos.tensors import Doubles
 from uwcql.trainer.judging.judge import Judge, Trial
 
 LEAST_SUPPORT = 0.85
-# A model's values may be off by this share, and a rough one's by the second more. If episodes can end, it is the
-# third: a fall once in a thousand steps costs much, and is too rare for a model to foresee.
-LEAST_ALLOWANCE, ROUGH_ALLOWANCE, ENDING_ALLOWANCE = 0.03, 0.02, 0.09
-# A policy that learned in one half of the ensemble is flattered by the other half too, where their faults are alike.
-LEARNED_ALLOWANCE = 0.03
-# A policy may move each actuator this many times as far as the log did.
-MOST_TRAVEL = 3.0
+# A model's values may be off by this share, and a rough one's by the second more.
+LEAST_ALLOWANCE, ROUGH_ALLOWANCE = 0.03, 0.02
+# If episodes can end, it is this much more instead, in all but an exact model. When a robot falls decides its return,
+# and a little roughness is enough to get that wrong.
+ENDING_ALLOWANCE, ENDING_ROUGHNESS = 0.17, 0.2
 STANDARD_ERRORS = 2
 
 
@@ -33,6 +31,8 @@ class Estimate:
     horizon: int
     verdict: Literal["better", "worse", "unknown"]
     reason: str
+    past_limits: dict[str, float]
+    behaviour_past_limits: dict[str, float]
 
 
 def estimate_from(trial: Trial, judge: Judge) -> Estimate:
@@ -41,48 +41,47 @@ def estimate_from(trial: Trial, judge: Judge) -> Estimate:
     most, most_error = mean_and_error(trial.plain if is_supported else trial.hopeful, judge.luck)
     allowed = _allowance(judge) * judge.scale(behaviour)
     low, high = value - STANDARD_ERRORS * error - allowed, max(value, most) + STANDARD_ERRORS * most_error + allowed
-    change = f"{abs(value - behaviour) / judge.scale(behaviour):.0%} {'more' if value > behaviour else 'less'}"
+
+    def earns(amount: float) -> str:
+        return f"earns about {more_or_less((amount - behaviour) / judge.scale(behaviour))}"
 
     verdict: Literal["better", "worse", "unknown"] = "unknown"
     if judge.check.failure:
-        reason = f"the dynamics model failed its check: {judge.check.failure}"
+        reason = failed_check(judge)
     elif high < behaviour:
         verdict, reason = "worse", "even at best it earns less than the log"
     elif low > behaviour and trial.support >= LEAST_SUPPORT / 2:
-        verdict, reason = "better", f"it earns about {change} than the log, and more even at worst"
+        if low > (copied := mean_and_error(judge.stand_in.cautious, judge.luck)[0]):
+            verdict, reason = "better", f"it {earns(value)} than the log, and more even at worst"
+        else:
+            reason = f"it {earns(value)} than the log, but a mere copy of the logged controller {earns(copied)}"
     elif not is_supported:
-        reason = f"the policy leaves what the model knows: {1 - trial.support:.0%} of its steps are in doubt"
+        reason = f"the policy {leaves_the_model(trial)}"
     else:
-        reason = f"it earns about {change} than the log, which is within the estimate's error"
+        reason = f"it {earns(value)} than the log, which is within the estimate's error"
     return Estimate(
         *(value, (low, high), behaviour, judge.behaviour_interval, trial.support, is_supported),
-        *(judge.discount, judge.horizon, verdict, reason),
+        *(judge.discount, judge.horizon, verdict, reason, trial.past_limits, trial.logged_past_limits),
     )
 
 
-def prefers(bold: Trial, safe: Trial, judge: Judge) -> tuple[bool, str]:
-    """Whether the `bold` policy surely beats the `safe` one, and why or why not."""
-    if judge.check.failure:
-        return False, f"the dynamics model failed its check: {judge.check.failure}"
-    scale = judge.scale(float(safe.plain.mean()))
-    gain, error = mean_and_error((bold.cautious - safe.plain) / scale, judge.luck * 0)
-    needed = _allowance(judge) + LEARNED_ALLOWANCE * judge.check.roughness + STANDARD_ERRORS * error
-    if gain <= needed and bold.support < LEAST_SUPPORT:
-        return (
-            False,
-            f"the improved policy leaves what the model knows: {1 - bold.support:.0%} of its steps are in doubt",
-        )
-    if gain <= needed:
-        return False, f"the improved policy earns {gain:+.1%} in the judging model, and {needed:+.1%} would be sure"
-    if (travel := float(bold.travel.max())) > MOST_TRAVEL:
-        return False, f"the improved policy moves an actuator {travel:.1f} times as far as the log did"
-    return True, f"it earns {gain:.0%} more than the cloned one in a model that it was not trained in"
+def more_or_less(gain: float) -> str:
+    return f"{abs(gain):.0%} {'more' if gain > 0 else 'less'}"
+
+
+def leaves_the_model(trial: Trial) -> str:
+    return f"leaves what the model knows: {1 - trial.support:.0%} of its steps are in doubt"
+
+
+def failed_check(judge: Judge) -> str:
+    return f"the dynamics model failed its check: {judge.check.failure}"
 
 
 def _allowance(judge: Judge) -> float:
     """The share by which the model's values may be off."""
-    rough = ENDING_ALLOWANCE if judge.world.endings.occur else ROUGH_ALLOWANCE
-    return LEAST_ALLOWANCE + rough * judge.check.roughness
+    if judge.world.can_end:
+        return LEAST_ALLOWANCE + ENDING_ALLOWANCE * min(1, judge.check.roughness / ENDING_ROUGHNESS)
+    return LEAST_ALLOWANCE + ROUGH_ALLOWANCE * judge.check.roughness
 
 
 def mean_and_error(values: Doubles, luck: Doubles) -> tuple[float, float]:

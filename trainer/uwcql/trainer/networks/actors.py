@@ -1,12 +1,14 @@
 """Networks from observations to actions within -1..1. All work in normalised units (see `scales`)."""
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from uwcql.trainer.networks.layers import Dense
+from uwcql.trainer.networks.layers import Dense, leaky_clamp
+from uwcql.trainer.networks.past import last_actions_in
 from uwcql.trainer.networks.scales import Scales
 
 LOG_DEVIATION_RANGE = (-5.0, 2.0)
@@ -49,18 +51,14 @@ class SteppingActor(Actor):
     def __init__(self, scales: Scales, width: int, generator: torch.Generator) -> None:
         observation_size, action_size = len(scales.observation_scale), len(scales.action_low)
         super().__init__(scales.state_size, 2 * action_size, width, generator)
-        self._last = slice(observation_size, observation_size + action_size)  # the first features of a past
+        self._last_actions = partial(last_actions_in, observation_size=observation_size, action_size=action_size)
         self.register_buffer("usual_moves", torch.ones(action_size))
         self.register_buffer("tolerances", torch.ones(action_size))
 
     def forward(self, observations: Tensor) -> Tensor:
-        last, is_unknown = observations[:, self._last].float(), observations[:, self._last.stop, None].float()
+        last, is_unknown = self._last_actions(observations)
         moves, afresh = self.outputs(observations).chunk(2, dim=1)
-        wanted = last.clamp(-1, 1) + moves * self.usual_moves
-        moved = wanted.clamp(-1, 1)
-        if wanted.requires_grad:  # a gradient that fades beyond a bound, without which nothing would lead back from it
-            beyond = functional.softsign((wanted - moved) / self.usual_moves) * self.usual_moves
-            moved = moved + (beyond - beyond.detach())
+        moved = leaky_clamp(last.clamp(-1, 1) + moves * self.usual_moves, -1, 1, self.usual_moves)
         actions: Tensor = moved * (1 - is_unknown) + afresh.tanh() * is_unknown
         return actions
 

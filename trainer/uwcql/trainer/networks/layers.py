@@ -11,6 +11,15 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 
+def leaky_clamp(values: Tensor, low: Tensor | float, high: Tensor | float, leaks: Tensor) -> Tensor:
+    """`clamp`, with a slope that fades over `leaks` beyond a bound. Without one, nothing would lead back from there."""
+    clamped = values.clamp(low, high)  # type: ignore[arg-type]  # the bounds are both tensors, or both numbers
+    if not values.requires_grad:
+        return clamped
+    beyond = functional.softsign((values - clamped) / leaks) * leaks
+    return clamped + (beyond - beyond.detach())
+
+
 class Dense(nn.Module):
     """`members` independent linear layers on one axis: (members, rows, inputs) to (members, rows, outputs).
 

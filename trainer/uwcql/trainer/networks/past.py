@@ -12,6 +12,12 @@ from uwcql.trainer.data.windows import sound_ages
 INPUT_LIMIT = 1e6
 
 
+def last_actions_in(states: Tensor, observation_size: int, action_size: int) -> tuple[Tensor, Tensor]:
+    """The normalised last action of each state that has a past, and 1 where that is unknown, as (rows, 1)."""
+    end = observation_size + action_size
+    return states[:, observation_size:end].float(), states[:, end, None].float()
+
+
 class PastFeatures(nn.Module):
     """The last action, whether that is unknown, the share of the window that is, and the changes from step to step.
 

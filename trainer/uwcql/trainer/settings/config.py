@@ -3,16 +3,27 @@
 from collections.abc import Mapping
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidatorFunctionWrapHandler, field_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    PositiveFloat,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+)
 
 from uwcql.protos.errors import UwcqlError
 from uwcql.support import defaults
 from uwcql.trainer.data.columns import checked_columns
 from uwcql.trainer.data.formula import Formula
+from uwcql.trainer.settings.stating import MAX_LIMITS, parse_limit
 
 MAX_HISTORY = 256
 # After the imagined steps, this share of a run's updates trains the critic for the actor that was kept.
 CRITIC_SHARE = 0.4
+# Each deviation beyond what the log has seen costs an imagined step this share of all that is still to come.
+FENCE_WEIGHT = 0.3
 
 
 class TrainConfig(BaseModel):
@@ -26,6 +37,8 @@ class TrainConfig(BaseModel):
     reward: str | None = None
     continuous: bool = False
     history: Annotated[int, Field(ge=0, le=MAX_HISTORY)] | Literal["auto"] = "auto"
+    limits: list[str] | None = Field(None, max_length=MAX_LIMITS)
+    max_moves: dict[str, PositiveFloat] | None = Field(None, max_length=MAX_LIMITS)
     references: tuple[float, float] | None = None
     algo: str = "uwcql"
     preset: str | None = None
@@ -45,7 +58,8 @@ class TrainConfig(BaseModel):
     model_share: float = Field(0.3, ge=0, le=100)
     imagined_share: float = Field(0.08, ge=0, le=0.5)
     tie_weight: float = Field(1.0, ge=0)
-    trust_weights: bool = True
+    doubt_weight: float = Field(0.5, ge=0)
+    fence_weight: float = Field(FENCE_WEIGHT, ge=0)
 
     critic_width: int = Field(128, ge=8, le=2048)
     critic_learning_rate: float = Field(1e-3, gt=0)
@@ -120,6 +134,17 @@ class TrainConfig(BaseModel):
             return None if text is None else Formula(text).text
         except UwcqlError as error:
             raise ValueError(str(error).removesuffix(".")) from None
+
+    @field_validator("limits", mode="wrap")
+    @classmethod
+    def _are_limits(cls, given: object, check: ValidatorFunctionWrapHandler) -> object:
+        texts = check([given] if isinstance(given, str) else given)
+        try:
+            for text in texts or ():
+                parse_limit(text)
+        except UwcqlError as error:
+            raise ValueError(str(error).removesuffix(".")) from None
+        return texts or None
 
     @field_validator("dataset", mode="wrap")
     @classmethod

@@ -10,6 +10,7 @@ from uwcql.support import defaults
 from uwcql.trainer.data.policy_data import policy_reading
 from uwcql.trainer.data.sources import Source
 from uwcql.trainer.settings.parsing import FORMAT_KEY, read_settings
+from uwcql.trainer.settings.stating import stated_settings
 
 Config = str | Path | Mapping[str, Any]
 
@@ -42,7 +43,7 @@ def given_settings(
 
 
 def _policy_settings(path: Path, typed: Mapping[str, Any], source: Source) -> dict[str, Any]:
-    """A policy's algorithm and history, and how to read `source` as its data was, with `typed` columns over that."""
+    """A policy's algorithm, history and limits, and how to read `source` as its data was, under `typed` columns."""
     card = verified_card(path.read_bytes(), path)
     reading = policy_reading(source, card, typed.get("columns"), typed.get("reward"))
     settings = {"columns": reading.columns, "reward": reading.reward, "continuous": card.continuous}
@@ -51,7 +52,7 @@ def _policy_settings(path: Path, typed: Mapping[str, Any], source: Source) -> di
         if typed.keys() & {"algo", "preset"}
         else {"algo": card.training.algorithm, "preset": card.training.preset or None}
     )
-    return {**settings, **recipe, "history": card.history}
+    return {**settings, **recipe, "history": card.history, **stated_settings(card)}
 
 
 def _absolute(source: object) -> object:

@@ -16,6 +16,7 @@ from uwcql.evaluator.evaluation import can_run
 from uwcql.protos.card import format_version
 from uwcql.protos.errors import UwcqlError
 from uwcql.protos.policy_pb2 import ModelCard, TrainingSummary
+from uwcql.protos.stated_limits import limit_text, observation_limits
 from uwcql.trainer.algorithms.recipes import ALGORITHMS, parse_config, validated
 from uwcql.trainer.data.dataset import Dataset
 from uwcql.trainer.data.holding_out import held_out_rows, held_out_steps, stretches_needed
@@ -30,6 +31,7 @@ from uwcql.trainer.runs.kept_data import KeptData
 from uwcql.trainer.settings.automatic import AUTOMATIC, resolve_hardware
 from uwcql.trainer.settings.config import TrainConfig
 from uwcql.trainer.settings.giving import Config, given_settings
+from uwcql.trainer.settings.stating import card_limits
 from uwcql.trainer.training.loop import TrainingLoop
 
 logger = logging.getLogger(__name__)
@@ -93,7 +95,12 @@ def start_run(
         card.columns["next_obs"] = "\n".join(map(glob.escape, dataset.next_observation_names))
     card.training.CopyFrom(TrainingSummary(algorithm=config.algo, preset=config.preset, seed=config.seed))
     card.training.history_was_given = config.history != "auto"
+    card.limits.extend(card_limits(card, config.limits or (), config.max_moves or {}))
+    _check_limits_can_be_kept(card, config)
     card.history = history_for(dataset, card.observation_names, config.history)
+    if config.max_moves and not card.history:
+        logger.info("To limit its moves, the policy sees the last step, and will answer only in episodes.")
+        card.history = 1
     config = resolve_hardware(config.model_copy(update={"history": card.history}))
     card.format_version = format_version(card)
     card.uwcql_version = version("uwcql")
@@ -110,6 +117,16 @@ def start_run(
         del dataset  # the loop has its own, normalised copy
         loop.run(run.resume_command(typed_env))
     return run
+
+
+def _check_limits_can_be_kept(card: ModelCard, config: TrainConfig) -> None:
+    if config.max_moves and config.history == 0:
+        raise UwcqlError("To limit its moves, a policy must see its last action. Leave out --history 0.")
+    if (limits := observation_limits(card)) and not config.imagined_steps:
+        raise UwcqlError(
+            f"{limit_text(limits[0])} limits an observation, which only imagined steps can train for, and this run "
+            "would make none. Use the default recipe, or leave that limit out."
+        )
 
 
 def _resume(run: RunFolder, given: dict[str, Any], arrays: Source | None, typed_env: str | None) -> None:
