@@ -10,6 +10,8 @@ from pathlib import Path
 
 from chlorine import Chlorine
 from crane import Crane
+from fermenter import Fermenter
+from mill import Mill
 from plant import cost_and_travel, write_log
 
 from uwcql.serving import LocalPolicy
@@ -17,7 +19,7 @@ from uwcql.trainer import export, train
 from uwcql.trainer.runs.folder import RunFolder
 from uwcql.trainer.runs.judgement import Judgement
 
-PLANTS = (Chlorine, Crane)
+PLANTS = (Chlorine, Crane, Mill, Fermenter)
 
 
 def measure(kind, folder, seed):

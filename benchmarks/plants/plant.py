@@ -74,7 +74,7 @@ def write_log(kind, path, seed=0):
             print(moment.isoformat(timespec="milliseconds"), *(f"{value:g}" for value in row), sep=",", file=file)
 
 
-def cost_and_travel(kind, controller=None, count=32, steps=2500, seed=1000):
+def cost_and_travel(kind, controller=None, count=32, steps=2500, seed=3000):
     """The mean cost a step, and the actuators' mean move a step. Without a controller, the plant's own runs it."""
     plant = kind(count, seed)
     readings, actions = run(plant, controller or plant.controller(), steps)

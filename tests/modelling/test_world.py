@@ -13,9 +13,12 @@ from uwcql.trainer.data.loading import describe
 from uwcql.trainer.dynamics.checking import check
 from uwcql.trainer.dynamics.ensemble import Ensemble
 from uwcql.trainer.dynamics.fence import Fence
+from uwcql.trainer.dynamics.fitting import fit_dynamics
 from uwcql.trainer.dynamics.formula_reward import formula_reward
-from uwcql.trainer.dynamics.linear import fit_linear
+from uwcql.trainer.dynamics.head_start import HeadStart
+from uwcql.trainer.dynamics.linear import Linear, fit_linear
 from uwcql.trainer.dynamics.logged import Logged
+from uwcql.trainer.dynamics.model import DynamicsModel
 from uwcql.trainer.dynamics.rollouts import Lanes, unroll
 
 
@@ -142,3 +145,21 @@ def test_a_formula_gives_rewards_and_slopes_even_for_a_comparison():
 @pytest.mark.parametrize("text", ["price * action_0", "-action_0"])
 def test_a_formula_is_not_used_if_it_needs_other_columns_or_did_not_give_the_rewards(text):
     assert formula_reward(text, *reversed(logged_and_card(point_arrays()))) is None
+
+
+def test_the_detector_starts_from_what_a_member_knows():
+    rng, parts = np.random.default_rng(0), {}
+    seen, levers = rng.uniform(-2, 2, (2, 4000, 1)).astype("f4")
+    arrays = {"observations": seen, "actions": levers, "next_observations": seen + np.sin(2 * seen) * levers}
+    logged, card = logged_and_card(point_arrays() | arrays)
+    keep = {"keep": lambda name, fit: parts.setdefault(name, fit()), "looks_back": False}
+    with Ensemble(logged, card, ["judge"], steps=200, seed=0, threads=1, **keep) as ensemble:
+        ensemble.world("judge")
+    rows = logged.observations, logged.actions, logged.next_observations
+    start = HeadStart.of(Linear(**parts["linear"]), parts["judge-0"], *rows[:2], torch.empty(4000, 0))
+
+    def error(start):
+        model = DynamicsModel.from_tensors(fit_dynamics(*rows, steps=2, seed=0, start=start).state_dict())
+        return float((model.predict_next(*rows[:2]).mean - rows[2]).std())
+
+    assert error(start) < 0.1 < 0.5 < error(None)

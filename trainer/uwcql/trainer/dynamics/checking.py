@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from uwcql.trainer.dynamics.logged import Draws
+from uwcql.trainer.dynamics.draws import Draws
 from uwcql.trainer.dynamics.rollouts import Lanes, unroll
 from uwcql.trainer.dynamics.world import World
 

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from uwcql.trainer.dynamics.descent import WHITENING_RIDGE, whitening_for
-from uwcql.trainer.dynamics.logged import Draws, Logged
+from uwcql.trainer.dynamics.draws import Draws
+from uwcql.trainer.dynamics.logged import Logged
 from uwcql.trainer.dynamics.setpoints import set_from_outside
 
 WINDOWS = (0, 2, 4, 8, 16, 32, 64)

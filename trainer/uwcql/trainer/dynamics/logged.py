@@ -19,17 +19,6 @@ LONGEST_EPISODE = 2000
 RETURN_PREFERENCE, OPENING_SHARE, OPENING_PREFERENCE = 3.0, 0.25, 2.0
 
 
-class Draws:
-    """Draws rows in proportion to their weights."""
-
-    def __init__(self, weights: Tensor) -> None:
-        totals = weights.double().cumsum(0)
-        self._shares = totals[:-1] / totals[-1]
-
-    def __call__(self, count: int, generator: torch.Generator) -> Tensor:
-        return torch.searchsorted(self._shares, torch.rand(count, dtype=torch.float64, generator=generator), right=True)
-
-
 class Logged:
     """All is in the environment's units.
 

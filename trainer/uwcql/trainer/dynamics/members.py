@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from uwcql.trainer.dynamics.descent import BATCH_SIZE, FREEDOM, descend, student_loss
+from uwcql.trainer.dynamics.draws import Draws
 from uwcql.trainer.dynamics.linear import Linear
-from uwcql.trainer.dynamics.logged import Draws, Logged
+from uwcql.trainer.dynamics.logged import Logged
 from uwcql.trainer.hardware.cpu import cpu_precision
 from uwcql.trainer.networks.layers import Smooth
 

@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from uwcql.trainer.dynamics.descent import BATCH_SIZE, WHITENING_RIDGE, descend, whitening_for
-from uwcql.trainer.dynamics.logged import Draws, Logged
+from uwcql.trainer.dynamics.draws import Draws
+from uwcql.trainer.dynamics.logged import Logged
 from uwcql.trainer.networks.layers import Smooth
 
 WIDTH, WHITENED_ROWS = 64, 50_000

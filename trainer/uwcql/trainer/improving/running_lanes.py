@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from uwcql.trainer.data.windows import takeover_counts
-from uwcql.trainer.dynamics.logged import Draws
+from uwcql.trainer.dynamics.draws import Draws
 from uwcql.trainer.dynamics.rollouts import Lanes
 from uwcql.trainer.dynamics.world import World
 

@@ -23,9 +23,7 @@ from uwcql.trainer.settings.config import FENCE_WEIGHT
 
 MAX_HORIZON, ONE_RUN_HORIZON = 1000, 500
 IMAGINED_STEPS, LANE_RANGE, STEPS_AT_ONCE = 128_000, (128, 1024), 25
-MAX_STARTS = 5000
-# How far a lane strays from the members' mean, as a multiple of how far they do. In a shaken model, falls are common.
-BLEND_SPREAD, SHAKEN_SPREAD = 0.5, 2.0
+MAX_STARTS, BLEND_SPREAD = 5000, 0.5
 # With fewer episodes than this, stretches of them count as episodes too.
 LEAST_STARTS = 10
 # A horizon ends where rewards count for less than this, and a lane where less than this is left of it.
@@ -99,7 +97,7 @@ class Judge:
         likely_length = math.isqrt(self.horizon * int(lengths.max()))
         lanes = np.arange(np.clip(IMAGINED_STEPS // likely_length, *LANE_RANGE)) % len(starts)
         self.starts, self.luck = torch.from_numpy(starts[lanes]), earned[lanes] - earned.mean()
-        self._seed = seed
+        self._blends = world.draw_blends(len(lanes), BLEND_SPREAD, torch.Generator().manual_seed(seed))
         self._low, self._high = low_reward(logged.rewards), float(np.quantile(data.rewards, 1 - EXTREME_SHARE))
         self._high = max(0.0, self._high) if world.can_end else self._high
 
@@ -119,15 +117,18 @@ class Judge:
         history: int,
         limits: Sequence[Limit] = (),
         fence_weight: float = FENCE_WEIGHT,
-        spread: float = BLEND_SPREAD,
+        is_shaken: bool = False,
     ) -> Trial:
-        """The trial of a policy that sees `history` past steps, and has these `limits` on observations."""
+        """The trial of a policy that sees `history` past steps, and has these `limits` on observations.
+
+        In a shaken model all of its errors disturb the plant, and not just those that seem real, so falls are common.
+        """
         lanes, parts = Lanes.at(self.world, self.starts, history), []
         logged, left = self.world.logged, torch.ones(len(self.starts))
-        blends = self.world.draw_blends(len(left), spread, torch.Generator().manual_seed(self._seed))
+        noise = 1 if is_shaken else self.world.real_noise
         for first in range(0, self.horizon, STEPS_AT_ONCE):
             steps = min(STEPS_AT_ONCE, self.horizon - first)
-            path, lanes = unroll(self.world, lanes, act, steps, blends, self.world.real_noise)
+            path, lanes = unroll(self.world, lanes, act, steps, self._blends, noise)
             parts.append((path.next_observations, path.actions, *path.assessed))
             if (left := left * (1 - path.assessed.endings).prod(0)).max() < NEGLIGIBLE:
                 break

@@ -13,7 +13,7 @@ from torch import Tensor
 from uwcql.protos.policy_pb2 import ModelCard
 from uwcql.trainer.algorithms.agent import Agent
 from uwcql.trainer.algorithms.recipes import ALGORITHMS, parse_config
-from uwcql.trainer.dynamics.logged import Draws
+from uwcql.trainer.dynamics.draws import Draws
 from uwcql.trainer.dynamics.rollouts import Lanes
 from uwcql.trainer.dynamics.world import World
 from uwcql.trainer.optimizers.adam import Adam

@@ -41,9 +41,7 @@ def estimate_from(trial: Trial, judge: Judge) -> Estimate:
     most, most_error = mean_and_error(trial.plain if is_supported else trial.hopeful, judge.luck)
     allowed = _allowance(judge) * judge.scale(behaviour)
     low, high = value - STANDARD_ERRORS * error - allowed, max(value, most) + STANDARD_ERRORS * most_error + allowed
-
-    def earns(amount: float) -> str:
-        return f"earns about {more_or_less((amount - behaviour) / judge.scale(behaviour))}"
+    earns = f"it earns about {more_or_less((value - behaviour) / judge.scale(behaviour))} than the log"
 
     verdict: Literal["better", "worse", "unknown"] = "unknown"
     if judge.check.failure:
@@ -51,14 +49,14 @@ def estimate_from(trial: Trial, judge: Judge) -> Estimate:
     elif high < behaviour:
         verdict, reason = "worse", "even at best it earns less than the log"
     elif low > behaviour and trial.support >= LEAST_SUPPORT / 2:
-        if low > (copied := mean_and_error(judge.stand_in.cautious, judge.luck)[0]):
-            verdict, reason = "better", f"it {earns(value)} than the log, and more even at worst"
+        if low > mean_and_error(judge.stand_in.cautious, judge.luck)[0]:
+            verdict, reason = "better", f"{earns}, and more even at worst"
         else:
-            reason = f"it {earns(value)} than the log, but a mere copy of the logged controller {earns(copied)}"
+            reason = f"{earns}, but not surely more than a copy of the logged controller"
     elif not is_supported:
         reason = f"the policy {leaves_the_model(trial)}"
     else:
-        reason = f"it {earns(value)} than the log, which is within the estimate's error"
+        reason = f"{earns}, which is within the estimate's error"
     return Estimate(
         *(value, (low, high), behaviour, judge.behaviour_interval, trial.support, is_supported),
         *(judge.discount, judge.horizon, verdict, reason, trial.past_limits, trial.logged_past_limits),

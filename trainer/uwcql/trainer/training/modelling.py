@@ -19,7 +19,7 @@ from uwcql.trainer.dynamics.rollouts import Lanes
 from uwcql.trainer.hardware.cpu import using_threads
 from uwcql.trainer.improving.improver import Improver
 from uwcql.trainer.judging.choosing import prefers
-from uwcql.trainer.judging.judge import BLEND_SPREAD, SHAKEN_SPREAD, Judge, Trial
+from uwcql.trainer.judging.judge import Judge, Trial
 from uwcql.trainer.judging.verdicts import estimate_from
 from uwcql.trainer.runs.folder import Checkpoint, RunFolder
 from uwcql.trainer.runs.judgement import Judgement, Kept
@@ -98,15 +98,15 @@ class Modelling:
         assert judge
         kept: Kept | None = None
 
-        def run(agent: Agent, spread: float = BLEND_SPREAD, fence_weight: float = fence_weight) -> Trial:
-            return self._trial(agent, judge, fence_weight, spread)
+        def run(agent: Agent, is_shaken: bool = False, fence_weight: float = fence_weight) -> Trial:
+            return self._trial(agent, judge, fence_weight, is_shaken)
 
         with using_threads(1):
             chosen, trial, why = cloned, run(cloned), None
             if self._improver:
                 bold = run(candidate := self._improver.candidate)
                 improved, why = prefers(
-                    bold, trial, judge, lambda: (run(candidate, SHAKEN_SPREAD), run(cloned, SHAKEN_SPREAD))
+                    bold, trial, judge, lambda: (run(candidate, is_shaken=True), run(cloned, is_shaken=True))
                 )
                 kept, chosen, trial = ("improved", candidate, bold) if improved else ("cloned", cloned, trial)
                 for network in (self._agent.actor, self._agent.target_actor):
@@ -127,8 +127,8 @@ class Modelling:
     def _on_cpu(self) -> Agent:
         return copy.deepcopy(self._agent).cpu().requires_grad_(False)
 
-    def _trial(self, agent: Agent, judge: Judge, fence_weight: float, spread: float) -> Trial:
+    def _trial(self, agent: Agent, judge: Judge, fence_weight: float, is_shaken: bool) -> Trial:
         def act(lanes: Lanes) -> Tensor:
             return agent.act(lanes.observations, lanes.seen_past(agent.layout.past_size))
 
-        return judge.run(act, agent.layout.history, self._limits, fence_weight, spread)
+        return judge.run(act, agent.layout.history, self._limits, fence_weight, is_shaken)

@@ -14,6 +14,7 @@ from uwcql.trainer.algorithms.recipes import algorithms_that_read
 from uwcql.trainer.data.dataset import Dataset
 from uwcql.trainer.data.merit import episode_weights, merits, openings
 from uwcql.trainer.data.windows import Windows, gather_pasts, takeover_counts
+from uwcql.trainer.dynamics.draws import Draws
 from uwcql.trainer.hardware.cpu import using_threads
 from uwcql.trainer.networks.scales import Scales
 from uwcql.trainer.settings.config import TrainConfig
@@ -51,9 +52,8 @@ class Replay:
             steps = min(ROUTE_STEPS, config.steps // 10, len(actor_weights) // 10)
             with using_threads(1):
                 actor_weights *= ~off_route(dataset, copy.deepcopy(scales).cpu(), actor_weights, steps, config.seed)
-        self._actor_shares, self._critic_shares = (
-            on_device(_cumulative_shares(weights)) for weights in (actor_weights, critic_weights)
-        )
+        self._draw_for_actor, self._draw_for_critic = Draws(on_device(actor_weights)), Draws(on_device(critic_weights))
+        self._critic_weights = on_device(critic_weights)
         self._following = on_device(_following_steps(dataset))
         self._coming_rewards = functional.pad(self.steps.rewards, (0, MAX_SPAN - 1)).unfold(0, MAX_SPAN, 1)
         self._offsets = on_device(np.arange(MAX_SPAN))
@@ -62,7 +62,7 @@ class Replay:
 
     def for_actor(self, generator: torch.Generator) -> Batch:
         """A batch in which each row is one logged step."""
-        indices = self._draw(self._actor_shares, generator)
+        indices = self._draw_for_actor(self._rows, generator)
         batch = Batch(*(column.index_select(0, indices) for column in self.steps))
         return self._pasts.added_to(batch, indices, None, generator) if self._pasts else batch
 
@@ -71,7 +71,7 @@ class Replay:
 
         A row takes in each further step with the chance `trace_decay`, so on average its target is a λ-return.
         """
-        first = self._draw(self._critic_shares, generator)
+        first = self._draw_for_critic(self._rows, generator)
         reach = self._chances.new_empty(self._rows, 1).uniform_(generator=generator)
         further = (reach < self._chances).sum(1).minimum(self._following.index_select(0, first))
         last = first + further
@@ -88,13 +88,9 @@ class Replay:
 
     def typical_value(self) -> float:
         """The constant Q that best satisfies the Bellman equation on single steps."""
-        chances = self._critic_shares.diff(prepend=self._critic_shares.new_zeros(1))
+        chances = self._critic_weights / self._critic_weights.sum()
         reward, discount = (chances @ column.double() for column in (self.steps.rewards, self.steps.discounts))
         return float(reward / (1 - discount))
-
-    def _draw(self, cumulative_shares: Tensor, generator: torch.Generator) -> Tensor:
-        draws = cumulative_shares.new_empty(self._rows).uniform_(generator=generator)
-        return torch.searchsorted(cumulative_shares[:-1], draws)
 
 
 class _Pasts:
@@ -127,13 +123,6 @@ class _Pasts:
     def _states(self, normalized: Tensor, observations: Tensor, newest: Tensor, counts: Tensor) -> Tensor:
         pasts = gather_pasts(self._observations, self._actions, newest, self._lags, counts, torch)
         return torch.cat([normalized, self._scales.past_features(observations, pasts).to(normalized.dtype)], dim=1)
-
-
-def _cumulative_shares(weights: NDArray[np.float64]) -> NDArray[np.float64]:
-    """For each step, the chance of drawing it or an earlier one."""
-    totals = weights.cumsum()
-    shares: NDArray[np.float64] = totals / totals[-1]
-    return shares
 
 
 def _following_steps(dataset: Dataset) -> NDArray[np.uint8]:

@@ -13,7 +13,7 @@ from uwcql.protos.tensors import Doubles, Flags
 from uwcql.trainer.data.dataset import Dataset
 from uwcql.trainer.data.windows import Windows
 from uwcql.trainer.dynamics.descent import descend
-from uwcql.trainer.dynamics.logged import Draws
+from uwcql.trainer.dynamics.draws import Draws
 from uwcql.trainer.networks.layers import Smooth
 from uwcql.trainer.networks.scales import Scales
 
