@@ -110,6 +110,15 @@ def test_a_model_of_pure_noise_fails_its_check():
     assert "knows no dynamics" in check(world_of(arrays)).failure
 
 
+def test_sensors_of_pure_noise_beside_a_real_one_do_not_fail_it():
+    noise, arrays = np.random.default_rng(0).normal(size=(200, 21, 10)).astype("f4"), point_arrays()
+    for name, steps in (("observations", noise[:, :-1]), ("next_observations", noise[:, 1:])):
+        arrays[name] = np.hstack([arrays[name], steps.reshape(-1, 10)])
+    result = check(world_of(arrays))
+    assert sum(result.errors) > 0.9 * sum(result.naive_errors)
+    assert result.failure is None
+
+
 def test_a_part_is_the_same_whoever_fits_it_and_the_judge_is_not_the_teacher():
     def predicted(**how):
         world = world_of(point_arrays(), steps=10, **how)

@@ -15,6 +15,8 @@ STEPS, LANES, LEAST_STARTS = 20, 512, 50
 ERROR_CAP = 3
 # It passes if it leaves no more than this share of the error of guessing that nothing changes, or the mean.
 MOST_ERROR_SHARE = 0.9
+# Sensors that nothing can predict may swamp the others. So about all of it may be left, if one sensor has only this.
+WHOLE_ERROR_SHARE, BEST_SENSOR_SHARE = 1.1, 0.6
 # The errors in its rewards may add up to this share of the rewards' own root mean square.
 MOST_REWARD_BIAS = 0.15
 # A model whose members drift this many deviations apart counts as wholly rough.
@@ -84,7 +86,8 @@ def check(world: World) -> ModelCheck:
 
     expected, _ = replay(world, starts, steps, world.even_blend, noise=0)
     errors = errors_of(expected)
-    naive = errors_of(logged.observations[starts]).minimum(errors_of(truth.mean((0, 1))))
+    naive_guesses = logged.observations[starts], truth.mean((0, 1))
+    naive = errors_of(naive_guesses[0]).minimum(errors_of(naive_guesses[1]))
     alone, _ = replay(world, starts, steps, torch.eye(world.size)[0].view(-1, 1, 1), noise=0)
     roughness = min(1, float(errors_of(alone, expected)[-1]) / ROUGH_SPREAD)
     # With the disturbances of these stretches, since a cost such as a distance from a setpoint is made of them.
@@ -92,7 +95,10 @@ def check(world: World) -> ModelCheck:
     bias = float((rewards - logged.rewards[rows]).mean() / (logged.rewards.square().mean().sqrt() + 1e-30))
 
     failure = None
-    if not (share := float(errors.sum() / naive.sum().clamp(min=1e-30))) <= MOST_ERROR_SHARE:
+    share = float(errors.sum() / naive.sum().clamp(min=1e-30))
+    own, unchanged, usual = ((guesses - truth).abs().mean((0, 1)) for guesses in (expected, *naive_guesses))
+    knows_a_sensor = (own < BEST_SENSOR_SHARE * unchanged.minimum(usual))[predicted].any()
+    if not share <= (WHOLE_ERROR_SHARE if knows_a_sensor else MOST_ERROR_SHARE):
         failure = f"over {steps} held-out steps it leaves {share:.0%} of the error of a guess that knows no dynamics"
     elif not abs(bias) <= MOST_REWARD_BIAS:
         failure = f"over {steps} held-out steps its rewards are too {'high' if bias > 0 else 'low'} by {abs(bias):.0%}"
