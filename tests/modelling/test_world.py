@@ -114,7 +114,7 @@ def test_sensors_of_pure_noise_beside_a_real_one_do_not_fail_it():
     noise, arrays = np.random.default_rng(0).normal(size=(200, 21, 10)).astype("f4"), point_arrays()
     for name, steps in (("observations", noise[:, :-1]), ("next_observations", noise[:, 1:])):
         arrays[name] = np.hstack([arrays[name], steps.reshape(-1, 10)])
-    result = check(world_of(arrays))
+    result = check(world_of(arrays, reward="-abs(next_obs_0 - 1000)"))
     assert sum(result.errors) > 0.9 * sum(result.naive_errors)
     assert result.failure is None
 
