@@ -48,7 +48,7 @@ def test_the_sweep_plans_are_valid():
     Path("example.toml").write_text(example)
     for plan, runs in (
         (Path("example.toml"), 10),
-        (ROOT / "benchmarks/scores.toml", 4 * 2 + 4 * 9),
+        (ROOT / "benchmarks/scores.toml", 4 * 2 + 4 * 10),
         (ROOT / "benchmarks/paper.toml", 2 * 4),
     ):
         assert len(read_jobs(plan, Path("out"), Path(), None)) == runs

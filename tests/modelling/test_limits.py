@@ -134,6 +134,18 @@ def test_action_limits_hold_in_the_served_file_and_in_the_actor_alone(point_file
     again = given_settings("policy.onnx", {}, point_file)
     card = RunFolder(Path("run")).card()
     assert card_limits(card, again["limits"], again["max_moves"]) == list(card.limits)
+    more = given_settings("policy.onnx", {"limits": ["obs_0<=5"], "max_moves": {"act*": 2}}, point_file)
+    assert (more["limits"], more["max_moves"]) == ([*again["limits"], "obs_0<=5"], {"action_0": 0.1, "act*": 2})
+
+
+def test_it_takes_over_from_outside_its_range_move_by_move():
+    arrays = point_arrays()
+    arrays["actions"] = arrays["actions"].clip(30, 70)
+    policy = LocalPolicy(export(train(arrays, algo="bc", max_moves={"action_0": 1.5}, **QUICK)))
+    episode = policy.episode()
+    actions = [episode.act([1000, 7], applied_action=[100]).action[0], episode.act([1000, 7]).action[0]]
+    assert actions == pytest.approx([98.5, 97], abs=1e-3)
+    assert policy.episode().act([1000, 7], applied_action=[5000]).action[0] == 110
 
 
 def test_the_critic_values_the_policy_within_its_limits(point_file):

@@ -3,7 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from uwcql.protos.policy_pb2 import Limit, ModelCard
+from uwcql.protos.tensors import Floats
 
 AT_MOST, AT_LEAST, MAX_MOVE = "<=", ">=", "move<="
 
@@ -14,6 +17,18 @@ def observation_limits(card: ModelCard) -> list[Limit]:
 
 def action_limits(card: ModelCard) -> list[Limit]:
     return [limit for limit in card.limits if limit.column >= card.observation_size]
+
+
+def outer_bounds(card: ModelCard) -> Floats:
+    """The least and the greatest action that a policy can give, as (2, action size).
+
+    One whose moves are limited comes back gradually from an action in force that lies outside its range. If that lies
+    further out than the range is wide, it is taken for a mistake.
+    """
+    bounds = np.array([card.action_low, card.action_high], np.float32)
+    limited = [limit.column - card.observation_size for limit in card.limits if limit.kind == MAX_MOVE]
+    bounds[:, limited] += bounds[:, limited] - bounds[::-1, limited]
+    return bounds
 
 
 def limit_text(limit: Limit) -> str:

@@ -12,6 +12,7 @@ from uwcql.protos.digests import layout_of
 from uwcql.protos.errors import PolicyError, UwcqlError, first_line
 from uwcql.protos.policy_file import file_version
 from uwcql.protos.policy_pb2 import Layout
+from uwcql.protos.stated_limits import outer_bounds
 from uwcql.protos.tensors import Floats
 from uwcql.serving.runtime.alarm import MAX_SUSPECTS, AlarmSettings, suspects
 from uwcql.serving.runtime.checks import actions_for, all_finite, as_rows
@@ -41,7 +42,7 @@ class Model:
         self._own_bounds = (0, own.action_bounds)
         self.memory_layout = self._graph.memory_layout
         try:
-            self._low, self._high = np.array([card.action_low, card.action_high], np.float32)[:, None]
+            self._low, self._high = outer_bounds(card)[:, None]
             self._threshold, self._fallback = np.array([alarm.threshold(card.calibration)], np.float32), None
             self._try_out()
         except Exception as error:

@@ -12,7 +12,7 @@ from uwcql.trainer.settings.config import TrainConfig
 
 def critic_loss(agent: Agent, batch: Batch, generator: Generator) -> tuple[Tensor, Metrics]:
     """TD3's squared Bellman error."""
-    next_actions = smoothed(agent.target_actor(batch.next_observations), agent.config, generator)
+    next_actions = smoothed(agent.target_actions(batch.next_observations), agent.config, generator)
     next_values = agent.target_critics(batch.next_observations, next_actions)
     values = agent.critics(batch.observations, batch.actions)
     loss = losses.bellman_loss(values, losses.bellman_target(batch.rewards, batch.discounts, next_values))

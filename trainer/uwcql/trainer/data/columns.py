@@ -76,7 +76,8 @@ def matching(header: Sequence[str], patterns: Sequence[str]) -> list[int]:
 
 def positions_of(wanted: Sequence[str], header: Sequence[str]) -> list[int] | None:
     """The position in `header` of each wanted name, or None unless the two have exactly the same names."""
-    keys, names = [*map(_key, wanted)], [*map(_key, header)]
+    key = str if sorted(wanted) == sorted(header) else _key  # a Dict's entries may differ by their case alone
+    keys, names = [*map(key, wanted)], [*map(key, header)]
     return [*map(names.index, keys)] if sorted(keys) == sorted(names) else None
 
 

@@ -125,11 +125,12 @@ class Judge:
         """
         lanes, parts = Lanes.at(self.world, self.starts, history), []
         logged, left = self.world.logged, torch.ones(len(self.starts))
+        watched = max((limit.column + 1 for limit in limits), default=0)
         noise = 1 if is_shaken else self.world.real_noise
         for first in range(0, self.horizon, STEPS_AT_ONCE):
             steps = min(STEPS_AT_ONCE, self.horizon - first)
             path, lanes = unroll(self.world, lanes, act, steps, self._blends, noise)
-            parts.append((path.next_observations, path.actions, *path.assessed))
+            parts.append((path.next_observations[..., :watched], path.actions, *path.assessed))
             if (left := left * (1 - path.assessed.endings).prod(0)).max() < NEGLIGIBLE:
                 break
         observations, actions, rewards, endings, doubts, beyond = map(torch.cat, zip(*parts, strict=True))
@@ -172,7 +173,7 @@ def _recent_sums(values: Tensor, steps: int) -> Tensor:
 def _horizon(data: Dataset, discount: float, most: int) -> int:
     """How many steps a value sums: up to the log's time limit, or until the discount makes them negligible."""
     lengths = data.episode_lengths
-    longest, usual = np.argsort(-lengths, kind="stable")[[0, min(LEAST_STARTS, np.count_nonzero(lengths)) // 2]]
+    longest, usual = np.argsort(-lengths, kind="stable")[[0, min(LEAST_STARTS, int(np.count_nonzero(lengths))) // 2]]
     reach, is_terminal = int(lengths[usual]), data.terminals[data.episodes.ends[[longest, usual]] - 1]
     # If even the long episodes all fell, a better policy may last longer than any of them.
     if is_terminal[1] and lengths[longest] > reach:

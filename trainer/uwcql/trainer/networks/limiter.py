@@ -5,15 +5,14 @@ import torch
 from torch import Tensor, nn
 
 from uwcql.protos.policy_pb2 import ModelCard
-from uwcql.protos.stated_limits import AT_LEAST, AT_MOST, MAX_MOVE, action_limits
+from uwcql.protos.stated_limits import AT_LEAST, AT_MOST, MAX_MOVE, action_limits, outer_bounds
 from uwcql.trainer.networks.layers import leaky_clamp
 
 # A move is shortened by this share of the numbers in its sum, which is more than float32 can round that sum by.
 ROUNDING = 2.0**-22
 # The slope of an action fades over this share of its range beyond a limit.
 LEAK_SHARE = 0.1
-# It stands for no limit.
-_LARGEST = 1e38
+_NO_LIMIT = 1e38
 
 
 class Limiter(nn.Module):
@@ -26,11 +25,12 @@ class Limiter(nn.Module):
 
     def __init__(self, card: ModelCard) -> None:
         super().__init__()
-        stated = {kind: np.full(card.action_size, np.inf) for kind in (AT_LEAST, AT_MOST, MAX_MOVE)}
-        stated[AT_LEAST] *= -1
+        lows, highs = outer_bounds(card).astype(np.float64)
+        stated = {AT_LEAST: lows, AT_MOST: highs, MAX_MOVE: np.full(card.action_size, _NO_LIMIT)}
         for limit in action_limits(card):
-            stated[limit.kind][limit.column - card.observation_size] = limit.value
-        self.limits_moves = bool(np.isfinite(stated[MAX_MOVE]).any())
+            values, index = stated[limit.kind], limit.column - card.observation_size
+            values[index] = (max if limit.kind == AT_LEAST else min)(values[index], limit.value)
+        self.limits_moves = bool((stated[MAX_MOVE] < _NO_LIMIT).any())
         ranges = np.subtract(card.action_high, card.action_low)
         buffers = {
             "lows": -_rounded_down(-stated[AT_LEAST]),
@@ -54,5 +54,5 @@ class Limiter(nn.Module):
 
 def _rounded_down(values: np.ndarray) -> np.ndarray:
     """The greatest float32 that is not above each value. The nearest to 0.1, for one, lies above it."""
-    nearest = values.clip(-_LARGEST, _LARGEST).astype(np.float32)
-    return np.where(nearest > values, np.nextafter(nearest, np.float32(-_LARGEST)), nearest)
+    nearest = values.astype(np.float32)
+    return np.where(nearest > values, np.nextafter(nearest, np.float32(-np.inf)), nearest)

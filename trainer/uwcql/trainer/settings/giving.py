@@ -10,7 +10,7 @@ from uwcql.support import defaults
 from uwcql.trainer.data.policy_data import policy_reading
 from uwcql.trainer.data.sources import Source
 from uwcql.trainer.settings.parsing import FORMAT_KEY, read_settings
-from uwcql.trainer.settings.stating import stated_settings
+from uwcql.trainer.settings.stating import stated_settings, with_limits_added
 
 Config = str | Path | Mapping[str, Any]
 
@@ -29,10 +29,11 @@ def given_settings(
         elif Path(each).suffix.lower() != ".onnx":
             given |= read_settings(Path(each))
         else:
-            given |= _policy_settings(Path(each), typed, defaults.BUILTIN_DATASET if source is None else source)
+            inherited = _policy_settings(Path(each), typed, defaults.BUILTIN_DATASET if source is None else source)
+            given = with_limits_added(given, inherited)
             typed = typed | {"columns": given["columns"]}
     given.pop(FORMAT_KEY, None)  # so that a run's own config.toml can start another run
-    given |= typed
+    given = with_limits_added(given, typed)
     if typed.get("env"):
         given["env"] = import_environment(typed["env"])
     if isinstance(sources := given.get("dataset"), list | tuple):

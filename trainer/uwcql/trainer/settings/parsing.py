@@ -27,7 +27,8 @@ def parse_fields[Fields: BaseModel](
 
 def _explain(error: ValidationError, known_names: Iterable[str]) -> str:
     problem = min(error.errors(), key=lambda problem: problem["type"] == "missing")  # a misspelling explains more
-    name = [part for part in problem["loc"] if isinstance(part, str)][-1]
+    *outer, name = [part for part in problem["loc"] if isinstance(part, str)]
+    name = f"max_moves.{name}" if "max_moves" in outer else name
     if problem["type"] == "missing":
         return f"The setting {name} is missing."
     if problem["type"] != "extra_forbidden":

@@ -3,12 +3,14 @@
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from uwcql.protos.card import action_names
 from uwcql.protos.errors import UwcqlError
 from uwcql.protos.policy_pb2 import Limit, ModelCard
 from uwcql.protos.stated_limits import AT_LEAST, AT_MOST, MAX_MOVE, limit_text
 from uwcql.trainer.data.columns import matching
+from uwcql.trainer.data.sources import listed
 
 MAX_LIMITS, MAX_LETTERS = 1000, 500
 _KINDS = {"<=": AT_MOST, "<": AT_MOST, "≤": AT_MOST, ">=": AT_LEAST, ">": AT_LEAST, "≥": AT_LEAST}
@@ -54,14 +56,25 @@ def stated_settings(card: ModelCard) -> dict[str, object]:
     """The settings that give a card's limits again."""
     bounds = [f"`{each.name}`{each.kind}{each.value!r}" for each in card.limits if each.kind != MAX_MOVE]
     moves = {each.name: each.value for each in card.limits if each.kind == MAX_MOVE}
-    return {"limits": bounds or None, "max_moves": moves or None}
+    return {name: stated for name, stated in (("limits", bounds), ("max_moves", moves)) if stated}
+
+
+def with_limits_added(given: Mapping[str, Any], more: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings `more` over `given`, but with the limits of both. A new limit must not silently lift an old one."""
+    both = {**given, **more}
+    if given.get("limits") and more.get("limits"):
+        both["limits"] = [*listed(given["limits"]), *listed(more["limits"])]
+    if isinstance(old := given.get("max_moves"), Mapping) and isinstance(new := more.get("max_moves"), Mapping):
+        both["max_moves"] = {**old, **new}
+    return both
 
 
 def _placed(limit: Limit, card: ModelCard) -> Iterator[Limit]:
     """`limit`, once for each column that its name or pattern matches."""
     names, first = [*card.observation_names, *action_names(card)], card.observation_size * (limit.kind == MAX_MOVE)
     name = limit.name.strip().strip("`")
-    if not (columns := matching(names[first:], [name])):
+    columns = [names.index(name, first) - first] if name in names[first:] else matching(names[first:], [name])
+    if not columns:
         what = "action" if first else "observation or action"
         raise UwcqlError(f"There is no {what} named {name!r} to limit. There are: {', '.join(names[first:][:50])}.")
     for column in columns:

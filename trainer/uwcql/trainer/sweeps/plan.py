@@ -24,7 +24,7 @@ from uwcql.trainer.sweeps.job import Job
 MAX_RUNS = 10_000
 DATASET_FILES = (".hdf5", ".h5", ".npz", ".parquet", ".pq", ".csv", ".csv.gz", ".tsv", ".tsv.gz")
 # The settings whose value is a table or a list. For any other, a list is taken for an attempt at a grid, and refused.
-COMPOUND_SETTINGS = ("columns", "references")
+COMPOUND_SETTINGS = ("columns", "references", "limits", "max_moves")
 
 type OneOrMore[Item] = Annotated[
     list[Item], BeforeValidator(lambda given: given if isinstance(given, list) else [given]), Field(min_length=1)

@@ -125,7 +125,7 @@ def _check_limits_can_be_kept(card: ModelCard, config: TrainConfig) -> None:
     if (limits := observation_limits(card)) and not config.imagined_steps:
         raise UwcqlError(
             f"{limit_text(limits[0])} limits an observation, which only imagined steps can train for, and this run "
-            "would make none. Use the default recipe, or leave that limit out."
+            "would make none. Use the default recipe, or drop it: a last --config file may say `limits = []`."
         )
 
 
