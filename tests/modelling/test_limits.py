@@ -1,6 +1,6 @@
 """`--limit` and `--max-move`."""
 
-import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -54,7 +54,7 @@ def test_limits_as_users_type_them(typed, meant):
     ("typed", "moves", "cause"),
     [
         (["TV1"], {}, "put it in quotes"),
-        (["TV1<=2,5"], {}, "a number such as 2.5"),
+        (["TV1<=2,5"], {}, "numbers such as 2.5"),
         (["TV1=3"], {}, "A limit is"),
         (["TV1<=TV2"], {}, "A limit is"),
         (["TV1<=1e999"], {}, "A limit is"),
@@ -119,7 +119,8 @@ def test_a_run_that_could_not_keep_a_limit_does_not_start(point_file, settings, 
 def test_action_limits_hold_in_the_served_file_and_in_the_actor_alone(point_file):
     Path("quick.toml").write_text("steps = 60\nactor_width = 16\nmodel_share = 0\ndynamics_steps = 5\nthreads = 1")
     limits = ("--limit", "action_0<=50.3", "--limit", "ACTION_0 >= 49.7", "--max-move", "action_0=0.1")
-    uwcql("train", point_file, "--out", "run", "--config", "quick.toml", *limits)
+    said = uwcql("train", point_file, "--out", "run", "--config", "quick.toml", *limits).stderr
+    assert re.search(r"breaks action_0<=50.3 in 49%.*breaks action_0 move<=0.1 in 99\.\d%", said, re.DOTALL)
     seen = np.random.default_rng(0).normal([1000, 7], [3000, 30], (200, 1, 2)).astype("f4")
     episode, alone = LocalPolicy(export("run")).episode(), onnxruntime.InferenceSession(export("run", actor_only=True))
     served, memory = np.array([episode.act(each).action.item() for each in seen]), np.zeros((1, 5), "f4")
@@ -130,7 +131,7 @@ def test_action_limits_hold_in_the_served_file_and_in_the_actor_alone(point_file
         own, memory = alone.run(["action", "next_memory"], {"observation": each, "memory": memory})
         assert own.item() == pytest.approx(action, abs=1e-4)
 
-    assert len(json.loads(uwcql("inspect", "policy.onnx", "--json").stdout)["limits"]) == 3
+    assert "action_0 <= 50.3, action_0 >= 49.7, action_0 move<= 0.1" in uwcql("inspect", "policy.onnx").stdout
     again = given_settings("policy.onnx", {}, point_file)
     card = RunFolder(Path("run")).card()
     assert card_limits(card, again["limits"], again["max_moves"]) == list(card.limits)

@@ -181,6 +181,9 @@ def format_facts(summary: Mapping[str, Any], indent: str = "") -> str:
             lines += [_printable(name), format_facts(value, indent + "  ")]
         elif key in ("returns", "rewards") and isinstance(value, Mapping) and not indent:
             lines.append(f"{name:{width}}  {_range(value)}")
+        elif key == "limits" and value and not indent:
+            texts = (f"{each['name']} {each['kind']} {each['value']:.15g}" for each in value)
+            lines.append(_printable(f"{name:{width}}  {', '.join(texts)}"))
         elif isinstance(value, list) and key == "warnings":
             lines += [_printable(f"{name:{width}}  {each}") for each in value or ["none"]]
         else:

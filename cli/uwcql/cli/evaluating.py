@@ -73,7 +73,7 @@ def estimate(
     dataset: Annotated[str, Argument(help="Logged data to judge them on.")],
     discount: Annotated[float, Option(help="What a reward counts for, a step later.")] = defaults.ESTIMATE_DISCOUNT,
     steps: Annotated[int, Option(help="How many updates to fit the model for.")] = defaults.ESTIMATE_STEPS,
-    seed: Annotated[int, Option(help="Equal seeds give equal estimates on one machine.")] = defaults.SEED,
+    seed: Annotated[int, Option(help="Equal seeds give equal estimates on one machine.")] = defaults.ESTIMATE_SEED,
     column: ColumnOption = None,
     reward: RewardOption = None,
     as_json: JsonOption = False,

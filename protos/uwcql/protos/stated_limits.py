@@ -32,7 +32,7 @@ def outer_bounds(card: ModelCard) -> Floats:
 
 
 def limit_text(limit: Limit) -> str:
-    return f"{limit.name}{limit.kind}{limit.value:.15g}"
+    return f"{limit.name}{' ' * (limit.kind == MAX_MOVE)}{limit.kind}{limit.value:.15g}"
 
 
 def excess(limit: Limit, observations: Any) -> Any:

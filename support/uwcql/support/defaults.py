@@ -27,5 +27,7 @@ SEED = 0
 REPORT_FILE = "report.html"
 ESTIMATE_DISCOUNT = 1.0
 ESTIMATE_STEPS = 4500
+# Not training's, so that an estimate is a second opinion, and not the model that chose the policy.
+ESTIMATE_SEED = 1
 FAULT_STEP = 100
 FALSE_ALARM_RATE = 0.01

@@ -1,6 +1,5 @@
 """`estimate`: what policies would earn, from logged data alone, beside what the logged behaviour did."""
 
-import copy
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from uwcql.protos.card import action_names
 from uwcql.protos.errors import UwcqlError
-from uwcql.protos.policy_pb2 import ModelCard, TrainingSummary
+from uwcql.protos.policy_pb2 import Limit, ModelCard, TrainingSummary
 from uwcql.protos.stated_limits import observation_limits
 from uwcql.serving import LocalPolicy
 from uwcql.support import defaults
@@ -54,7 +53,7 @@ def estimate(
     dataset: Source,
     discount: float = defaults.ESTIMATE_DISCOUNT,
     steps: int = defaults.ESTIMATE_STEPS,
-    seed: int = defaults.SEED,
+    seed: int = defaults.ESTIMATE_SEED,
     columns: Columns | None = None,
     reward: str | None = None,
 ) -> Estimate | list[Estimate]:
@@ -70,10 +69,15 @@ def estimate(
         raise UwcqlError("Name one policy file or more to estimate.")
     policies = [LocalPolicy(path) for path in paths]
     orders = [_column_orders(each.card, policies[0].card, path) for each, path in zip(policies, paths, strict=True)]
+    limits = [
+        Limit(name=limit.name, column=sensors[limit.column], kind=limit.kind, value=limit.value)
+        for each, (sensors, _) in zip(policies, orders, strict=True)
+        for limit in observation_limits(each.card)
+    ]
     keep_freed_memory()
     judge = _judge(policies[0].card, dataset, discount, steps, seed, columns, reward)
     with using_threads(1):
-        estimates = [_estimate(each, *order, judge) for each, order in zip(policies, orders, strict=True)]
+        estimates = [_estimate(each, *order, limits, judge) for each, order in zip(policies, orders, strict=True)]
     return estimates[0] if isinstance(policy, str | os.PathLike) else estimates
 
 
@@ -117,7 +121,9 @@ def _column_orders(card: ModelCard, first: ModelCard, path: str | Path) -> tuple
     return sensors, actions
 
 
-def _estimate(policy: LocalPolicy, sensors: list[int], actions: list[int], judge: Judge) -> Estimate:
+def _estimate(
+    policy: LocalPolicy, sensors: list[int], actions: list[int], limits: list[Limit], judge: Judge
+) -> Estimate:
     layout, one_step = policy.model.memory_layout, [*sensors, *(len(sensors) + index for index in actions)]
     steps = [lag * len(one_step) + place for lag in range(layout.history) for place in one_step]
     in_past, back = [*steps, *range(len(steps), layout.past_size)], torch.tensor(actions).argsort()
@@ -126,7 +132,4 @@ def _estimate(policy: LocalPolicy, sensors: list[int], actions: list[int], judge
         seen = lanes.observations.numpy().take(sensors, 1), lanes.seen_past(layout.past_size).numpy().take(in_past, 1)
         return torch.from_numpy(policy.model.actions_after(*seen))[:, back]
 
-    limits = copy.deepcopy(observation_limits(policy.card))
-    for limit in limits:
-        limit.column = sensors[limit.column]
     return estimate_from(judge.run(act, layout.history, limits), judge)

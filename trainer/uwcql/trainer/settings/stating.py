@@ -27,8 +27,8 @@ def parse_limit(text: str) -> list[Limit]:
     bounds += [(_KINDS[sign], float(after))] if sign and after else []
     if not (name and bounds and all(math.isfinite(value) for _, value in bounds)):
         raise UwcqlError(
-            f"A limit is 'NAME<=X' or 'NAME>=X', with X a number such as 2.5, and not {text[:MAX_LETTERS]!r}. "
-            "In a shell, put it in quotes."
+            f"A limit is 'NAME<=X', 'NAME>=X' or 'X<=NAME<=Y', with numbers such as 2.5, not {text[:MAX_LETTERS]!r}."
+            + " In a shell, put it in quotes." * (not re.search(_SIGN, text))
         )
     return [Limit(name=name, kind=kind, value=value) for kind, value in bounds]
 

@@ -16,7 +16,6 @@ from uwcql.evaluator.evaluation import can_run
 from uwcql.protos.card import format_version
 from uwcql.protos.errors import UwcqlError
 from uwcql.protos.policy_pb2 import ModelCard, TrainingSummary
-from uwcql.protos.stated_limits import limit_text, observation_limits
 from uwcql.trainer.algorithms.recipes import ALGORITHMS, parse_config, validated
 from uwcql.trainer.data.dataset import Dataset
 from uwcql.trainer.data.holding_out import held_out_rows, held_out_steps, stretches_needed
@@ -32,6 +31,7 @@ from uwcql.trainer.settings.automatic import AUTOMATIC, resolve_hardware
 from uwcql.trainer.settings.config import TrainConfig
 from uwcql.trainer.settings.giving import Config, given_settings
 from uwcql.trainer.settings.stating import card_limits
+from uwcql.trainer.training.limit_checks import check_limits_can_be_kept, note_logged_breaches
 from uwcql.trainer.training.loop import TrainingLoop
 
 logger = logging.getLogger(__name__)
@@ -96,7 +96,8 @@ def start_run(
     card.training.CopyFrom(TrainingSummary(algorithm=config.algo, preset=config.preset, seed=config.seed))
     card.training.history_was_given = config.history != "auto"
     card.limits.extend(card_limits(card, config.limits or (), config.max_moves or {}))
-    _check_limits_can_be_kept(card, config)
+    check_limits_can_be_kept(card, config)
+    note_logged_breaches(card, dataset)
     card.history = history_for(dataset, card.observation_names, config.history)
     if config.max_moves and not card.history:
         logger.info("To limit its moves, the policy sees the last step, and will answer only in episodes.")
@@ -117,16 +118,6 @@ def start_run(
         del dataset  # the loop has its own, normalised copy
         loop.run(run.resume_command(typed_env))
     return run
-
-
-def _check_limits_can_be_kept(card: ModelCard, config: TrainConfig) -> None:
-    if config.max_moves and config.history == 0:
-        raise UwcqlError("To limit its moves, a policy must see its last action. Leave out --history 0.")
-    if (limits := observation_limits(card)) and not config.imagined_steps:
-        raise UwcqlError(
-            f"{limit_text(limits[0])} limits an observation, which only imagined steps can train for, and this run "
-            "would make none. Use the default recipe, or drop it: a last --config file may say `limits = []`."
-        )
 
 
 def _resume(run: RunFolder, given: dict[str, Any], arrays: Source | None, typed_env: str | None) -> None:
