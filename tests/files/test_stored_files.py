@@ -12,6 +12,8 @@ from numpy.testing import assert_allclose
 from uwcql.client import PolicyClient
 from uwcql.serving import LocalPolicy, PolicyServer
 from uwcql.trainer import calibrate, export, train
+from uwcql.trainer.runs.folder import RunFolder
+from uwcql.trainer.runs.judgement import Judgement
 
 # A sound step and then a jump, with what the release that wrote the policy answered.
 ROWS = [[850, 7], [890, 7], [1100, 7]]
@@ -75,3 +77,16 @@ def test_a_policy_with_a_history_takes_over_as_it_did(source, tolerance):
         *map(episode.act, ([199.6, 200], [199.8, 200], [199.9, 200])),
     ]
     assert_allclose([step.action[0] for step in steps], [52.0746, 51.9303, 51.5464, 51.2307], atol=tolerance)
+
+
+@pytest.mark.parametrize("source", ["policy.onnx", "finished", "stopped"])
+def test_a_run_with_a_model_and_limits_acts_as_it_did(source):
+    path = shutil.copytree(ROOT / "tests/stored/version-3", Path("third")) / source
+    if source == "stopped":
+        train(ROOT / "tests/stored/version-2/oven.csv", out=path, resume=True)
+    if source != "policy.onnx":
+        assert list(Judgement.of(RunFolder(path)).estimate.past_limits) == ["TI-1.PV<=204"]
+        path = export(path, "again.onnx")
+    episode = LocalPolicy(path).episode()
+    steps = [episode.act([199.5, 200], applied_action=[52]), *map(episode.act, ([199.6, 200], [199.8, 200]))]
+    assert_allclose([step.action[0] for step in steps], [52.0447, 51.9614, 51.7114], atol=1e-3)
