@@ -86,6 +86,12 @@ def test_a_run_fits_its_model_again_only_if_that_would_differ_or_is_damaged(tmp_
     assert len(fits) == 5
 
 
+def test_a_constant_sensor_has_no_error_at_all():
+    seen, levers, after = torch.randn(3, 200, 1, generator=torch.Generator().manual_seed(0))
+    rows = torch.cat([seen, 7 + 0 * seen], dim=1), levers, torch.cat([after, 7 + 0 * seen], dim=1)
+    assert fit_dynamics(*rows, steps=3, seed=0).errors(*rows).errors.any(0).tolist() == [True, False, True]
+
+
 def test_a_setpoint_is_not_watched_but_a_constant_sensor_is():
     before, valves, after = tank_steps(2000, seed=0)
     assert watched_errors(before, valves, after) is None

@@ -70,7 +70,7 @@ def test_a_failed_gate_shows_a_score_that_is_below_it(near_one, score, least):
 
 
 def test_estimates_and_datasets_show_a_narrow_range():
-    estimate = Estimate(1000.02, (1000.005, 1000.035), 1, (0, 2), 1, True, 0.9, 5, "better", "")
+    estimate = Estimate(1000.02, (1000.005, 1000.035), 1, (0, 2), 1, True, 0.9, 5, "better", "", {}, {})
     assert "1000.020, likely 1000.005 to 1000.035" in display.estimate_report(estimate)
     assert display.format_facts({"returns": {"min": 1000.01, "max": 1000.03}}) == "returns  min 1000.010, max 1000.030"
 

@@ -45,7 +45,7 @@ def test_one_that_differs_from_torch_is_not_written(monkeypatch):
 
     def trace_then_drift(parts, card):
         graphs = trace(parts, card)
-        parts["actor"].actor.output.bias += 0.1
+        parts["actor"].agent.actor.output.bias += 0.1
         return graphs
 
     monkeypatch.setattr(exporting, "trace_parts", trace_then_drift)

@@ -182,7 +182,7 @@ def test_a_file_without_variance_is_not_written(point_run, monkeypatch):
 
 @pytest.mark.parametrize(
     ("part", "weight", "output"),
-    [("actor", "actor.output.bias", "action"), ("detector", "novelty.layer.weight", "novelty")],
+    [("actor", "agent.actor.output.bias", "action"), ("detector", "novelty.layer.weight", "novelty")],
 )
 def test_a_file_that_differs_from_torch_is_not_written(point_run, monkeypatch, part, weight, output):
     trace = exporting.trace_parts

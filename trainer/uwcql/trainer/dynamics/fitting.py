@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from uwcql.trainer.data.dataset import ROUNDING
 from uwcql.trainer.dynamics.descent import (
@@ -85,6 +86,10 @@ def fit_correction(
         return student_loss(missed.errors, missed.deviations(), FREEDOM)
 
     descend(network, batch_loss, steps, len(inputs), TUNING_RATE if start else LEARNING_RATE)
+    # A constant sensor needs no correction, and a plant at rest would add the least error in one up to an alarm.
+    is_needed = functional.pad(targets.any(0), (0, targets.shape[1]), value=True)
+    for weight in network.network.layers[-1].parameters():
+        weight.detach().mul_(is_needed)
     # With the whitening folded into its first layer, the network takes the variables themselves.
     first = network.network.layers[0]
     first.weight = nn.Parameter((whitening @ first.get_parameter("weight").detach()[0]).unsqueeze(0))

@@ -117,7 +117,7 @@ def _dynamics_and_healthy_episodes(
 
     def fit(own_steps: Dataset | None) -> DynamicsModel:
         rows = data.dynamics_rows(own_steps, agent.scales)
-        return dynamics_of(run, rows, head_start(run, data), config.dynamics_steps, config.seed)
+        return dynamics_of(run, rows, config.dynamics_steps, config.seed, head_start(run, data))
 
     with ThreadPoolExecutor(1) as pool:
         if config.calibration_steps and can_run(card):

@@ -39,7 +39,7 @@ def head_start(run: RunFolder, data: KeptData) -> HeadStart | None:
 
 
 def dynamics_of(
-    run: RunFolder, rows: Sequence[Tensor], start: HeadStart | None, steps: int, seed: int
+    run: RunFolder, rows: Sequence[Tensor], steps: int, seed: int, start: HeadStart | None = None
 ) -> DynamicsModel:
     """The stored model, if it was fitted with these very arguments of `fit_dynamics`. Otherwise a new one."""
     digest = hashlib.sha256(f"{version('uwcql')} {cpu_precision()} {steps} {seed}".encode())
